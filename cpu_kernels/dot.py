@@ -1,0 +1,178 @@
+"""Generates the vector microkernel of each format and instruction set: one panel times any number of rows.
+
+Rows are encoded first, block by block, in the form that the multiply instruction wants:
+
+    int8      integer weights on x86: 32 codes in the weights' byte order, a float32 scale, and an int32 that cancels
+              the offset of the weights' codes
+    bfloat16  bfloat16 weights, where the CPU multiplies them directly
+    float32   everything else
+"""
+
+import functools
+from typing import Any
+
+from cpu_kernels.emit import F32, I8, I16, I32, I64, Emitter, Value, Vec, procedure
+from cpu_kernels.isa import Isa
+from cpu_kernels.jit import Kernel
+from cpu_kernels.layout import BLOCK, PANEL, Format
+from cpu_kernels.panel import PanelReader, Prefetcher
+
+BLOCK_BYTES = {"int8": BLOCK + 8, "bfloat16": 2 * BLOCK, "float32": 4 * BLOCK}
+PREFETCH_BYTES, PREFETCH_LEVEL = 4096, 2
+
+_body: Any = None  # each variant's generated code
+
+
+def encoding(form: Format, isa: Isa) -> str:
+    if form.quantized and isa.x86:
+        return "int8"
+    return "bfloat16" if form.element == "bfloat16" and isa.bf16 else "float32"
+
+
+def _byte_order(form: Format) -> list[int]:
+    """The inputs of a block, in the order that the bytes of its words meet them: low nibbles before high ones."""
+
+    def place(index: int) -> tuple[int, int, int]:
+        word, bit = form.position(index)
+        return word, bit % 8, bit // 8
+
+    return sorted(range(BLOCK), key=place)
+
+
+def _emit_encode(form: Format, kind: str, e: Emitter, source: Value, target: Value, blocks: Value) -> None:
+    floats, words = Vec(F32, BLOCK), Vec(I32, BLOCK)
+    with e.loop(blocks) as block:
+        values, at = e.read(floats, e.index(source, block, 4 * BLOCK)), e.index(target, block, BLOCK_BYTES[kind])
+        if kind != "int8":
+            e.write(e.to_bf16(values) if kind == "bfloat16" else values, at)
+            return
+        # Magnitudes compare as integers, so that a NaN wins and reaches the output through the scale.
+        top = e.invoke("llvm.vector.reduce.smax.v32i32", I32, e.and_(e.bitcast(values, words), words(0x7FFFFFFF)))
+        scale = e.fmul(e.bitcast(e.invoke("llvm.smax.i32", I32, top, I32(0x0D000000)), F32), F32(1 / 127))
+        rounded = e.madd(values, e.splat(e.fdiv(F32(1), scale), BLOCK), floats(1.5 * 2**23))
+        codes = e.sub(e.bitcast(rounded, words), words(0x4B400000))
+        narrow = e.trunc(codes, Vec(I8, BLOCK))
+        e.write(e.shuffle(narrow, narrow, _byte_order(form)), at)
+        e.write(scale, at, BLOCK)
+        total = e.invoke("llvm.vector.reduce.add.v32i32", I32, codes)
+        e.write(e.mul(total, I32(-(2 ** (form.bits - 1)))), at, BLOCK + 4)
+
+
+class _Tile:
+    """Sums for some rows and some of a panel's column vectors, held in registers across all blocks."""
+
+    def __init__(self, reader: PanelReader, rows: int, columns: range) -> None:
+        self.e, self.reader, self.columns, self.lanes = reader.e, reader, columns, reader.isa.lanes
+        self.sums = {(row, c): self.e.variable(reader.floats(0.0)) for row in range(rows) for c in columns}
+
+    def add_float32(self, block: Value, rows: list[Value]) -> None:
+        e, reader = self.e, self.reader
+        scales = reader.next_scales(self.columns) if reader.form.quantized else [None] * len(self.columns)
+        for index in range(BLOCK):
+            weights = {c: reader.weights(block, index, c, scale) for c, scale in zip(self.columns, scales, strict=True)}
+            for (row, column), slot in self.sums.items():
+                x = e.splat(e.read(F32, rows[row], 4 * index), self.lanes)
+                e.store(e.madd(weights[column], x, e.load(slot)), slot)
+
+    def add_bfloat16(self, block: Value, rows: list[Value]) -> None:
+        e, reader = self.e, self.reader
+        for word in range(BLOCK // 2):
+            for (row, column), slot in self.sums.items():
+                pairs = reader.word(block, word, column), e.splat(e.read(I32, rows[row], 4 * word), self.lanes)
+                e.store(e.invoke("llvm.x86.avx512bf16.dpbf16ps.512", reader.floats, e.load(slot), *pairs), slot)
+
+    def add_int8(self, block: Value, rows: list[Value]) -> None:
+        e, reader = self.e, self.reader
+        totals = {key: e.splat(e.read(I32, rows[key[0]], BLOCK + 4), self.lanes) for key in self.sums}
+        (self._sum_vnni if reader.isa.vnni else self._sum_pairs)(block, rows, totals)
+        scales = dict(zip(self.columns, reader.next_scales(self.columns), strict=True))
+        for (row, column), slot in self.sums.items():
+            scale = e.fmul(scales[column], e.splat(e.read(F32, rows[row], BLOCK), self.lanes))
+            e.store(e.madd(e.sitofp(totals[row, column], reader.floats), scale, e.load(slot)), slot)
+
+    def _nibbles(self, block: Value, word: int, column: int, high: int) -> Value:
+        ints = self.reader.ints
+        return self.e.and_(self.e.lshr(self.reader.word(block, word, column), ints(4 * high)), ints(0x0F0F0F0F))
+
+    def _sum_vnni(self, block: Value, rows: list[Value], totals: dict[tuple[int, int], Value]) -> None:
+        e, reader = self.e, self.reader
+        for step in range(BLOCK // 4):
+            for (row, column), total in totals.items():
+                if reader.form.bits == 4:
+                    codes = self._nibbles(block, step // 2, column, step % 2)
+                else:
+                    codes = reader.word(block, step, column)
+                x = e.splat(e.read(I32, rows[row], 4 * step), self.lanes)
+                name = f"llvm.x86.avx512.vpdpbusd.{32 * self.lanes}"
+                totals[row, column] = e.invoke(name, reader.ints, total, codes, x)
+
+    def _sum_pairs(self, block: Value, rows: list[Value], totals: dict[tuple[int, int], Value]) -> None:
+        """Without VNNI, products add up in 16 bits. A block of nibbles just fits, so 8-bit codes go as two nibbles."""
+        e, bits = self.e, self.reader.form.bits
+        octets, shorts = Vec(I8, 4 * self.lanes), Vec(I16, 2 * self.lanes)
+        multiply, widen = (
+            ("llvm.x86.avx512.pmaddubs.w.512", "llvm.x86.avx512.pmaddw.d.512")
+            if self.lanes == 16
+            else ("llvm.x86.avx2.pmadd.ub.sw", "llvm.x86.avx2.pmadd.wd")
+        )
+        for high in range(bits // 4):
+            partial = dict.fromkeys(totals, shorts(0))
+            for step in range(BLOCK // 4):
+                word, half = divmod(step, 2) if bits == 4 else (step, high)
+                for row, column in totals:
+                    codes = e.bitcast(self._nibbles(block, word, column, half), octets)
+                    x = e.bitcast(e.splat(e.read(I32, rows[row], 4 * step), self.lanes), octets)
+                    partial[row, column] = e.pinned(e.add(partial[row, column], e.invoke(multiply, shorts, codes, x)))
+            for key, pairs in partial.items():
+                totals[key] = e.add(totals[key], e.invoke(widen, self.reader.ints, pairs, shorts(16**high)))
+
+
+def _emit_dot(
+    form: Format, isa: Isa, e: Emitter, panel: Value, rows: Value, count: Value, out: Value, blocks: Value, group: Value
+) -> None:
+    kind, reader = encoding(form, isa), PanelReader(e, form, isa, panel, blocks, group)
+    width = PANEL // isa.lanes
+    # Rows by column vectors: as many sums as the registers hold, then smaller tiles for the rows that remain.
+    shapes = [(6, 2), (4, 2), (3, 2), (2, 2), (1, 2)] if isa.lanes == 16 else [(4, 2), (2, 4), (1, 4)]
+    passes, left = I64(0), count
+    for height, span in shapes:
+        passes, left = e.index(passes, e.udiv(left, I64(height)), width // span), e.urem(left, I64(height))
+    # A single pass streams. With more, the first needs the whole panel at once, so fetch the next panel meanwhile.
+    distance = e.select(
+        e.icmp_signed("==", passes, I64(1)), I64(PREFETCH_BYTES), e.sub(reader.nbytes, e.sub(reader.words, panel))
+    )
+    ahead = Prefetcher(reader, e.add(reader.words, distance), e.mul(passes, blocks), PREFETCH_LEVEL)
+    done = e.variable(I64(0))
+    for height, span in shapes:
+        with e.loop(e.udiv(e.sub(count, e.load(done)), I64(height))):
+            first = e.advance(done, I64(height))
+            starts = [e.read(I64, e.index(rows, first, 8), 8 * row) for row in range(height)]
+            for column in range(0, width, span):
+                tile = _Tile(reader, height, range(column, column + span))
+                reader.rewind()
+                with e.loop(blocks) as block:
+                    ahead.step()
+                    getattr(tile, f"add_{kind}")(block, [e.index(at, block, BLOCK_BYTES[kind]) for at in starts])
+                for (row, c), slot in tile.sums.items():
+                    e.write(e.load(slot), e.index(out, first, 4 * PANEL), 4 * (PANEL * row + isa.lanes * c))
+
+
+def _encode(source: int, target: int, blocks: int) -> int:
+    """Encode blocks of float32 values."""
+    _body(source, target, blocks)
+    return 0
+
+
+def _dot(panel: int, rows: int, count: int, out: int, blocks: int, group_blocks: int) -> int:
+    """out[r, :32] = the panel times the encoded row at address rows[r], in float32, for r < count. count > 0."""
+    _body(panel, rows, count, out, blocks, group_blocks)
+    return 0
+
+
+@functools.cache
+def microkernels(element: str, scale: str, isa: Isa) -> tuple[Kernel, Kernel]:
+    """`_encode` and `_dot` for these types."""
+    form, variant = Format(element, scale=scale), f"{element}_{scale}_{isa.name}"
+    encode = procedure(3, functools.partial(_emit_encode, form, encoding(form, isa)))
+    dot = procedure(6, functools.partial(_emit_dot, form, isa))
+    return Kernel(_encode, variant, _body=encode), Kernel(_dot, variant, _body=dot)

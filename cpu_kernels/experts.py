@@ -1,0 +1,271 @@
+"""One layer's routed experts on the CPU: plan, encode, gate and up, down, combine.
+
+The plan sorts the picks by expert and cuts them into units: one expert's weights and up to `unit_rows` of its rows. A
+task is a unit and a few panels. Each pick's output is kept apart and summed in a fixed order, so results do not depend
+on which worker ran what.
+
+Each team of workers has a slice of every expert in its own node's memory: a run of gate and up panels, and a run of
+down panels. Tasks are numbered slice by slice, so that a worker's share of them falls on its team's slice.
+"""
+
+from collections.abc import Sequence
+from itertools import pairwise
+from typing import Any
+
+import numpy as np
+
+from cpu_kernels import vectors as v
+from cpu_kernels.intrinsics import call3, clock, filled, floats, int32s, int64s, record
+from cpu_kernels.jit import Kernel, helper
+from cpu_kernels.layout import BLOCK, PANEL, ExpertLayout, ceil_div
+from cpu_kernels.matmul import (
+    INPUT,
+    RESULTS,
+    ROW_TABLE,
+    SECOND_RESULTS,
+    TASK_BYTES,
+    describe,
+    encode_row,
+    gather,
+    input_at,
+    matrix_at,
+    multiply,
+    tile_address,
+)
+from cpu_kernels.memory import allocate, prefer_node
+from cpu_kernels.pool import Pool, Stage
+from cpu_kernels.scheduler import following
+from cpu_kernels.tiles import TILE_ROWS
+
+# Totals over all runs, and the last run's span on the monotonic clock.
+STATS, _stats_at = record("nanoseconds experts_read started ended")
+_UNIT, _unit_at = record("place first rows tiled inner")
+# Of one stage and one team: a unit's tasks `first` to `end`, and where panel 0 of the expert in place 0 would be.
+_SLICE, _slice_at = record("first end origin stride")
+_JOB, _job_at = record(
+    "input down homes up_slices down_slices unit_count experts top_k tokens ids weights out stats picks down_panels down_tasks "
+    "encoded halves counts units sources places inner results"
+)
+_UNIT_BYTES, _SLICE_BYTES = _UNIT.itemsize, _SLICE.itemsize
+_COMBINE_COLUMNS = 512
+
+
+@Kernel
+def _plan(arguments: int, task: int, scratch: int) -> int:
+    job = _job_at(arguments)
+    stats, rows = _stats_at(job.stats), input_at(job.input)
+    stats.started = clock()
+    up, down = matrix_at(rows.matrix), matrix_at(job.down)
+    tokens, ids, counts, homes = int64s(job.tokens)[0], int32s(job.ids), int32s(job.counts), int32s(job.homes)
+    for expert in range(job.experts):
+        counts[expert] = 0
+    for pair in range(tokens * job.top_k):
+        if 0 <= ids[pair] < job.experts and homes[ids[pair]] >= 0:
+            counts[ids[pair]] += 1
+
+    units, position, inner, rows.encoded, rows.halves = 0, 0, job.inner, 0, 0
+    for expert in range(job.experts):
+        count = counts[expert]
+        if not count:
+            continue
+        counts[expert] = position  # from here on, where the expert's next row goes
+        int64s(job.picks)[expert] += count
+        stats.experts_read += 1
+        parts = (count + up.unit_rows - 1) // up.unit_rows
+        size = ((count + parts - 1) // parts + 31) // 32 * 32
+        tiled = count >= max(up.tiled_rows, down.tiled_rows) and up.tiles != 0 and down.tiles != 0
+        for first in range(0, count, size):
+            unit = _unit_at(job.units + units * _UNIT_BYTES)
+            unit.place, unit.first, unit.rows = homes[expert], position + first, min(size, count - first)
+            unit.tiled, unit.inner = tiled, inner
+            if tiled:
+                inner += (unit.rows + TILE_ROWS - 1) // TILE_ROWS * TILE_ROWS * down.blocks * 2 * BLOCK
+                rows.halves = job.halves
+            else:
+                inner += (unit.rows * down.blocks * down.block_bytes + 63) // 64 * 64
+                rows.encoded = job.encoded
+            units += 1
+        position += count
+
+    for token in range(tokens):
+        for pair in range(token * job.top_k, (token + 1) * job.top_k):
+            int32s(job.places)[pair] = -1
+            if 0 <= ids[pair] < job.experts and homes[ids[pair]] >= 0:
+                int32s(job.places)[pair] = counts[ids[pair]]
+                int32s(job.sources)[counts[ids[pair]]] = token
+                counts[ids[pair]] += 1
+    job.unit_count = units
+    following(scratch, 1).tasks = tokens if units else 0
+    following(scratch, 2).tasks = units * up.panels
+    following(scratch, 3).tasks = units * job.down_tasks
+    following(scratch, 4).tasks = tokens * ((down.outputs + _COMBINE_COLUMNS - 1) // _COMBINE_COLUMNS)
+    return 0
+
+
+@helper
+def _locate(job: Any, slices: int, task: int) -> tuple[int, int, int]:
+    """A task's unit, its number within that unit, and the address that the unit's panel 0 would have."""
+    while task >= job.unit_count * _slice_at(slices).end:
+        slices += _SLICE_BYTES
+    part = _slice_at(slices)
+    index, offset = divmod(task - job.unit_count * part.first, part.end - part.first)
+    return index, part.first + offset, part.origin + _unit_at(job.units + index * _UNIT_BYTES).place * part.stride
+
+
+@Kernel
+def _gate_and_up(arguments: int, task: int, scratch: int) -> int:
+    """A panel of each gives one block of the down matrix's input, which is activated and encoded at once."""
+    job = _job_at(arguments)
+    rows, down = input_at(job.input), matrix_at(job.down)
+    up = matrix_at(rows.matrix)
+    index, block, weights = _locate(job, job.up_slices, task)
+    unit = _unit_at(job.units + index * _UNIT_BYTES)
+    count, tiled, panel = unit.rows, unit.tiled != 0, weights + 2 * block * up.panel_bytes
+    operand = gather(rows, job.sources + 4 * unit.first, count, tiled, index, scratch)
+    multiply(up, panel, operand, count, tiled, scratch + RESULTS)
+    multiply(up, panel + up.panel_bytes, operand, count, tiled, scratch + SECOND_RESULTS)
+    for row in range(count):
+        gates, ups = scratch + RESULTS + 4 * PANEL * row, scratch + SECOND_RESULTS + 4 * PANEL * row
+        low, high = v.silu(v.load(gates)) * v.load(ups), v.silu(v.load(gates + 64)) * v.load(ups + 64)
+        if tiled:
+            target = tile_address(unit.inner, down.blocks, row, block)
+            v.store_bf16(target, low)
+            v.store_bf16(target + 32, high)
+        else:
+            v.store(gates, low)
+            v.store(gates + 64, high)
+            call3(down.encode, gates, unit.inner + (row * down.blocks + block) * down.block_bytes, 1)
+    return 0
+
+
+@Kernel
+def _down(arguments: int, task: int, scratch: int) -> int:
+    job = _job_at(arguments)
+    index, number, weights = _locate(job, job.down_slices, task)
+    down, unit = matrix_at(job.down), _unit_at(job.units + index * _UNIT_BYTES)
+    count, tiled, first = unit.rows, unit.tiled != 0, number * job.down_panels
+    operand = unit.inner if tiled else scratch + ROW_TABLE
+    if not tiled:
+        for row in range(count):
+            int64s(operand)[row] = unit.inner + row * down.blocks * down.block_bytes
+    for panel in range(first, min(first + job.down_panels, down.panels)):
+        multiply(down, weights + panel * down.panel_bytes, operand, count, tiled, scratch + RESULTS)
+        for row in range(count):
+            source = scratch + RESULTS + 4 * PANEL * row
+            target = job.results + 2 * PANEL * ((unit.first + row) * down.panels + panel)
+            v.store_bf16(target, v.load(source))
+            v.store_bf16(target + 32, v.load(source + 64))
+    return 0
+
+
+@Kernel
+def _combine(arguments: int, task: int, scratch: int) -> int:
+    job = _job_at(arguments)
+    down = matrix_at(job.down)
+    parts = (down.outputs + _COMBINE_COLUMNS - 1) // _COMBINE_COLUMNS
+    token, first = task // parts, task % parts * _COMBINE_COLUMNS
+    width, sums = min(_COMBINE_COLUMNS, down.outputs - first), scratch + RESULTS
+    for i in range(0, width, 16):
+        v.store(sums + 4 * i, v.splat(0.0))
+    for pair in range(token * job.top_k, (token + 1) * job.top_k):
+        place = int32s(job.places)[pair]
+        if place >= 0:
+            source, weight = job.results + 2 * (place * down.panels * PANEL + first), v.splat(floats(job.weights)[pair])
+            for i in range(0, width, 16):
+                v.store(sums + 4 * i, v.load(sums + 4 * i) + weight * v.load_bf16(source + 2 * i))
+    target = floats(job.out + 4 * (token * down.outputs + first))
+    for i in range(width):
+        target[i] = floats(sums)[i]
+    return 0
+
+
+@Kernel
+def _finish(arguments: int, task: int, scratch: int) -> int:
+    stats = _stats_at(_job_at(arguments).stats)
+    stats.ended = clock()
+    stats.nanoseconds += stats.ended - stats.started
+    return 0
+
+
+class Experts:
+    """RAM for the experts `held`, of a layer that has `count`. `store` fills it."""
+
+    def __init__(self, pool: Pool, layout: ExpertLayout, count: int, held: Sequence[int]) -> None:
+        self.pool, self.layout = pool, layout
+        self.homes = np.full(count, -1, np.int32)  # each expert's row in the arrays of `slices`
+        self.homes[list(held)] = range(len(held))
+        self.stats = filled(STATS)
+        self.picks = np.zeros(count, np.int64)  # rows that each expert has served
+        self._up, self._down = describe(layout.up, pool.isa), describe(layout.down, pool.isa)
+        self._down_panels = max(1, TASK_BYTES // layout.down.panel_bytes)
+        self._down_tasks = ceil_div(layout.down.panels, self._down_panels)
+
+        # For each team, its memory [held, bytes], and each run of an expert's packed bytes with where it lies there.
+        self.slices: list[tuple[np.ndarray, list[tuple[slice, slice]]]] = []
+        self._tables = np.zeros((2, len(pool.teams)), _SLICE)
+        ranks = [team.first_rank for team in pool.teams] + [pool.threads]
+        for index, bounds in enumerate(pairwise(ranks)):
+            ups, downs = (
+                [round(n * rank / pool.threads) for rank in bounds] for n in (layout.up.panels, self._down_tasks)
+            )
+            up = slice(*(2 * panel * layout.up.panel_bytes for panel in ups))
+            panels = (min(task * self._down_panels, layout.down.panels) for task in downs)
+            down = slice(*(layout.down_offset + panel * layout.down.panel_bytes for panel in panels))
+            middle, size = up.stop - up.start, up.stop - up.start + down.stop - down.start
+            memory = allocate(len(held) * size).reshape(len(held), size)
+            if (node := pool.teams[index].node) is not None:
+                prefer_node(memory, node)
+            self._tables[0, index] = *ups, memory.ctypes.data - up.start, size
+            self._tables[1, index] = *downs, memory.ctypes.data + middle - (down.start - layout.down_offset), size
+            runs = [(up, slice(0, middle)), (down, slice(middle, size))]
+            self.slices.append((memory, [(slice(0, size),) * 2] if size == layout.nbytes else runs))
+
+    def store(self, expert: int, packed: np.ndarray) -> None:
+        for memory, runs in self.slices:
+            for whole, part in runs:
+                memory[self.homes[expert], part] = packed[whole]
+
+    def stages(
+        self, x: np.ndarray, ids: np.ndarray, weights: np.ndarray, out: np.ndarray, tokens: np.ndarray | None = None
+    ) -> list[Stage]:
+        """out[t] = the sum over k of weights[t, k] * expert ids[t, k] of x[t]. Experts that are not here add nothing.
+
+        x, out        [capacity, hidden]  float32, contiguous
+        ids, weights  [capacity, top_k]   int32 and float32, contiguous
+        tokens        [1]                 int64: rows in use, read when the job runs. By default all
+        """
+        up, down, (capacity, top_k) = self.layout.up, self.layout.down, ids.shape
+        tokens = np.array([capacity], np.int64) if tokens is None else tokens
+        pairs = capacity * top_k
+        units = min(pairs, len(self.homes) + pairs // 16)
+        buffers, memory = self.pool.workspace.carve(
+            encoded=capacity * up.blocks * int(self._up["block_bytes"][0]),
+            halves=capacity * up.blocks * 2 * BLOCK,
+            counts=4 * len(self.homes),
+            units=units * _UNIT_BYTES,
+            sources=4 * pairs,
+            places=4 * pairs,
+            inner=(pairs + TILE_ROWS * units) * down.blocks * max(2 * BLOCK, int(self._down["block_bytes"][0])),
+            results=pairs * down.panels * PANEL * 2,
+        )
+        source = filled(INPUT, matrix=self._up.ctypes.data, source=x.ctypes.data)
+        arrays = {"input": source, "down": self._down, "homes": self.homes, "tokens": tokens, "ids": ids}
+        arrays |= {"weights": weights, "out": out, "stats": self.stats, "picks": self.picks}
+        arrays |= {"up_slices": self._tables[0], "down_slices": self._tables[1]}
+        job = filled(
+            _JOB,
+            experts=len(self.homes),
+            top_k=top_k,
+            down_panels=self._down_panels,
+            down_tasks=self._down_tasks,
+            **buffers,
+            **{name: array.ctypes.data for name, array in arrays.items()},
+        )
+        return [
+            Stage(_plan, job, 1, (self.slices, x, arrays, memory)),
+            Stage(encode_row, source, 0),
+            Stage(_gate_and_up, job, 0),
+            Stage(_down, job, 0),
+            Stage(_combine, job, 0),
+            Stage(_finish, job, 1),
+        ]
