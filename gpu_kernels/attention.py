@@ -1,0 +1,212 @@
+"""Causal attention over a paged cache [pages, kv_heads, 2, 64, head_dim], with the query and key norms and RoPE.
+
+A program serves all query heads of one key-value head, so a page is read once for the group. In a decode step the
+pages are split among programs, and the last of them to end merges the parts.
+"""
+
+from typing import NamedTuple
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from gpu_kernels.target import arrives_last, counters, target
+
+PAGE = tl.constexpr(64)
+
+
+class Inputs(NamedTuple):
+    qkv: Tensor  # [tokens, (heads + 2 * kv_heads) * head_dim]
+    cache: Tensor  # zeroed at first, since masked positions are still multiplied
+    rope: Tensor  # float32 [positions, head_dim]: cosines, then sines
+    positions: Tensor  # int32 [tokens]
+    sequences: Tensor  # int32 [tokens]: rows of the page table
+    page_table: Tensor  # int32 [sequences, pages]
+
+
+@triton.jit
+def _rotated(
+    heads: tl.tensor, turns: tl.tensor, norm: tl.tensor, epsilon: tl.tensor, present: tl.tensor, DIM: tl.constexpr
+) -> tl.tensor:
+    """Rows of float32, from a column of pointers to heads and one of pointers to their rows of the RoPE table."""
+    lanes = tl.arange(0, triton.next_power_of_2(DIM))[None, :]
+    partners, mask = (lanes + DIM // 2) % DIM, present & (lanes < DIM)
+    x = tl.load(heads + lanes, mask=mask, other=0.0).to(tl.float32)
+    y = tl.load(heads + partners, mask=mask, other=0.0).to(tl.float32)
+    cos = tl.load(turns + lanes % (DIM // 2), mask=mask, other=0.0)
+    sin = tl.load(turns + lanes % (DIM // 2) + DIM // 2, mask=mask, other=0.0)
+    if norm is not None:
+        factor = tl.rsqrt(tl.sum(x * x, 1, keep_dims=True) / DIM + epsilon)
+        x *= factor * tl.load(norm + lanes, mask=lanes < DIM, other=0.0)
+        y *= factor * tl.load(norm + partners)
+    return x * cos + tl.where(lanes < DIM // 2, -y, y) * sin
+
+
+@triton.jit
+def _store(
+    a: Inputs, token: tl.tensor, head: tl.tensor, norm: tl.tensor, epsilon: tl.tensor, table_width: tl.tensor,
+    HEADS: tl.constexpr, KV_HEADS: tl.constexpr, DIM: tl.constexpr,
+) -> None:  # fmt: skip
+    """`head` is a column of key-value heads."""
+    position, lanes = tl.load(a.positions + token), tl.arange(0, triton.next_power_of_2(DIM))[None, :]
+    page = tl.load(a.page_table + tl.load(a.sequences + token) * table_width + position // PAGE).to(tl.int64)
+    source = a.qkv + (token.to(tl.int64) * (HEADS + 2 * KV_HEADS) + HEADS + head) * DIM
+    slots, mask = (
+        a.cache + ((page * KV_HEADS + head) * 2 * PAGE + position % PAGE) * DIM + lanes,
+        (head < KV_HEADS) & (lanes < DIM),
+    )
+    values = tl.load(source + KV_HEADS * DIM + lanes, mask=mask)
+    tl.store(
+        slots, _rotated(source, a.rope + position * DIM + head * 0, norm, epsilon, head < KV_HEADS, DIM), mask=mask
+    )
+    tl.store(slots + PAGE * DIM, values, mask=mask)
+
+
+@triton.jit(do_not_specialize=["table_width"])
+def _store_all(
+    a: Inputs, norm: tl.tensor, epsilon: tl.tensor, table_width: tl.tensor, HEADS: tl.constexpr, KV_HEADS: tl.constexpr, DIM: tl.constexpr
+) -> None:  # fmt: skip
+    heads = tl.arange(0, triton.next_power_of_2(KV_HEADS))[:, None]
+    _store(a, tl.program_id(0), heads, norm, epsilon, table_width, HEADS, KV_HEADS, DIM)
+
+
+@triton.jit
+def _merge(parts: tl.tensor, count: tl.tensor, GROUP: tl.constexpr, WIDTH: tl.constexpr) -> tl.tensor:
+    """A part is GROUP rows, each WIDTH outputs and then the log2 of their total weight."""
+    rows, lanes, some = tl.arange(0, GROUP), tl.arange(0, WIDTH), tl.arange(0, 8)
+    peak, total = tl.full((GROUP,), -1e30, tl.float32), tl.zeros((GROUP,), tl.float32)
+    sums = tl.zeros((GROUP, WIDTH), tl.float32)
+    for first in range(0, count, 8):
+        at, present = (
+            parts + ((first + some[:, None]) * GROUP + rows[None, :]) * (WIDTH + 4),
+            first + some[:, None] < count,
+        )
+        sizes = tl.load(at + WIDTH, mask=present, other=-1e30, cache_modifier=".cg")
+        values = tl.load(at[:, :, None] + lanes, mask=present[:, :, None], other=0.0, cache_modifier=".cg")
+        higher = tl.maximum(peak, tl.max(sizes, 0))
+        fade, shares = tl.exp2(peak - higher), tl.exp2(sizes - higher[None, :])
+        sums = sums * fade[:, None] + tl.sum(values * shares[:, :, None], 0)
+        peak, total = higher, total * fade + tl.sum(shares, 0)
+    return sums / total[:, None]
+
+
+@triton.jit(do_not_specialize=["table_width", "window"])
+def _attend(
+    a: Inputs, spans: tl.tensor, out: tl.tensor, parts: tl.tensor, arrivals: tl.tensor, q_norm: tl.tensor, k_norm: tl.tensor,
+    epsilon: tl.tensor, scale: tl.tensor, table_width: tl.tensor, window: tl.tensor,
+    HEADS: tl.constexpr, KV_HEADS: tl.constexpr, DIM: tl.constexpr, ROWS: tl.constexpr,
+) -> None:  # fmt: skip
+    """Without `spans`, each token is of a different sequence, and its key and value are stored here."""
+    GROUP: tl.constexpr = HEADS // KV_HEADS
+    WIDTH: tl.constexpr = triton.next_power_of_2(DIM)
+    span = (tl.num_programs(0) - 1 - tl.program_id(0)) // KV_HEADS  # the longest first
+    head, split, splits = tl.program_id(0) % KV_HEADS, tl.program_id(1), tl.num_programs(1)
+    if spans is None:
+        first, count = span, 1
+    else:
+        first, count = tl.load(spans + 2 * span), tl.load(spans + 2 * span + 1)
+    start, pages = tl.load(a.positions + first), a.page_table + tl.load(a.sequences + first) * table_width
+    low, high = tl.maximum(start - window + 1, 0) // PAGE, (start + count - 1) // PAGE + 1
+    if spans is None:
+        share = tl.cdiv(high - low, splits)
+        splits = tl.cdiv(high - low, share)
+        if split >= splits:
+            return
+        low, high = low + split * share, tl.minimum(low + (split + 1) * share, high)
+        if split == splits - 1:
+            _store(a, first, head + tl.zeros((1, 1), tl.int32), k_norm, epsilon, table_width, HEADS, KV_HEADS, DIM)
+
+    rows, lanes, slots = tl.arange(0, ROWS)[:, None], tl.arange(0, WIDTH)[None, :], tl.arange(0, PAGE)
+    token, query, place = (first + rows // GROUP).to(tl.int64), head * GROUP + rows % GROUP, start + rows // GROUP
+    present = rows < count * GROUP
+    q = _rotated(
+        a.qkv + (token * (HEADS + 2 * KV_HEADS) + query) * DIM, a.rope + place * DIM, q_norm, epsilon, present, DIM
+    )
+    q = q.to(a.cache.dtype.element_ty)
+    tl.debug_barrier()  # the new key and value are visible past it
+
+    peak, total = tl.full((ROWS,), -1e30, tl.float32), tl.zeros((ROWS,), tl.float32)
+    sums = tl.zeros((ROWS, WIDTH), tl.float32)
+    for index in range(low, high):
+        keys = (
+            a.cache
+            + (tl.load(pages + index).to(tl.int64) * KV_HEADS + head) * (2 * PAGE * DIM)
+            + slots[:, None] * DIM
+            + lanes
+        )
+        scores = tl.dot(q, tl.load(keys, mask=lanes < DIM, other=0.0).T) * scale
+        age = (place - index * PAGE) - slots[None, :]
+        scores = tl.where(age.to(tl.uint32, bitcast=True) < window, scores, -float("inf"))
+        higher = tl.maximum(peak, tl.max(scores, 1))
+        fade, shares = tl.exp2(peak - higher), tl.exp2(scores - higher[:, None])
+        values = tl.load(keys + PAGE * DIM, mask=lanes < DIM, other=0.0)
+        sums = tl.dot(shares.to(values.dtype), values, sums * fade[:, None])
+        peak, total = higher, total * fade + tl.sum(shares, 1)
+
+    sums /= tl.maximum(total, 1e-30)[:, None]
+    if spans is not None or splits == 1:
+        tl.store(out + (token * HEADS + query) * DIM + lanes, sums, mask=present & (lanes < DIM))
+    else:
+        PADDED: tl.constexpr = triton.next_power_of_2(GROUP)
+        parts += tl.program_id(0) * tl.num_programs(1) * PADDED * (WIDTH + 4)
+        mine = parts + (split * PADDED + rows) * (WIDTH + 4)
+        tl.store(mine + lanes, sums, mask=rows < PADDED)
+        tl.store(mine + WIDTH, (peak + tl.log2(total))[:, None], mask=rows < PADDED)
+        if arrives_last(arrivals + tl.program_id(0), splits):
+            members = tl.arange(0, PADDED)[:, None]
+            targets = out + (first * HEADS + head * GROUP + members) * DIM + lanes
+            tl.store(targets, _merge(parts, splits, PADDED, WIDTH), mask=(members < GROUP) & (lanes < DIM))
+
+
+def span_rows(head_dim: int, device: torch.device) -> int:
+    """The most tokens of a span, times the query heads of a key-value head."""
+    return 128 if head_dim <= 128 and target(device).shared_bytes > 128 << 10 else 64
+
+
+def attention(
+    a: Inputs,
+    spans: Tensor | None,
+    q_norm: Tensor | None,
+    k_norm: Tensor | None,
+    epsilon: float,
+    scale: float,
+    window: int,
+) -> Tensor:
+    """Add keys and values to the cache, and attend: [tokens, heads * head_dim].
+
+    spans  int32 [count, 2]: first token and length of runs of neighbouring positions. None if each token is of a
+           different sequence. A token sees the last `window` positions, its own included.
+    """
+    (tokens, columns), (_, kv_heads, _, _, dim), device = a.qkv.shape, a.cache.shape, a.qkv.device
+    heads, width, table_width = columns // dim - 2 * kv_heads, triton.next_power_of_2(dim), a.page_table.shape[1]
+    out, group = a.qkv.new_empty(tokens, heads * dim), triton.next_power_of_2(heads // kv_heads)
+    if spans is None:
+        grid, rows = (
+            (tokens * kv_heads, max(1, min(64, 2 * target(device).processors // (tokens * kv_heads)))),
+            max(16, group),
+        )
+        parts = a.rope.new_empty(*grid, group, width + 4)
+    else:
+        grid, rows, parts = (len(spans) * kv_heads, 1), span_rows(dim, device), a.rope
+        _store_all[(tokens,)](a, k_norm, epsilon, table_width, heads, kv_heads, dim)
+    stages = max(1, min(3, (target(device).shared_bytes - 2 * rows * width) // (256 * width)))
+    _attend[grid](
+        *(
+            a,
+            spans,
+            out,
+            parts,
+            counters(device),
+            q_norm,
+            k_norm,
+            epsilon,
+            scale * 1.4426950408889634,
+            table_width,
+            window,
+        ),
+        *(heads, kv_heads, dim, rows),
+        num_warps=8 if rows == 128 else 4,
+        num_stages=stages,
+    )
+    return out
