@@ -1,0 +1,133 @@
+"""The headers of safetensors files, and reads of parts of their tensors.
+
+Files are read, not mapped: mapped pages would count against RAM beside the packed copy.
+"""
+
+import json
+import math
+import os
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any, Protocol
+
+import numpy as np
+import torch
+
+from hybrid_moe.errors import CheckpointError, one_line, quoted, size
+
+MAX_JSON_BYTES = 100 << 20  # safetensors' own limit for a header
+DTYPES = {"BF16": "bfloat16", "F16": "float16", "F32": "float32", "I32": "int32", "I64": "int64"}
+_LFS = b"version https://git-lfs"
+_AGAIN = "Download it again."
+
+
+class Store(Protocol):
+    def read(self, offset: int, out: np.ndarray) -> None: ...
+
+
+@dataclass(frozen=True)
+class File:
+    path: Path
+
+    def read(self, offset: int, out: np.ndarray) -> None:
+        try:
+            with open(self.path, "rb", buffering=0) as file:
+                while len(out):
+                    count = os.preadv(file.fileno(), [out.data], offset)
+                    if not count:
+                        raise CheckpointError(f"{self.path} is cut off. {_AGAIN}")
+                    out, offset = out[count:], offset + count
+        except OSError as error:
+            raise CheckpointError(f"Cannot read {self.path}: {error.strerror}.") from None
+
+
+@dataclass(frozen=True)
+class Entry:
+    """A stored tensor, or a contiguous part of one."""
+
+    store: Store
+    offset: int
+    dtype: str  # a torch name, or the header's own for a type that is never read
+    shape: tuple[int, ...]
+
+    @property
+    def row_bytes(self) -> int:
+        return math.prod(self.shape[1:]) * getattr(torch, self.dtype).itemsize
+
+    @property
+    def nbytes(self) -> int:
+        return self.shape[0] * self.row_bytes
+
+    def rows(self, first: int, count: int) -> "Entry":
+        count = min(count, self.shape[0] - first)
+        return replace(self, offset=self.offset + first * self.row_bytes, shape=(count, *self.shape[1:]))
+
+    def item(self, index: int) -> "Entry":
+        return replace(self.rows(index, 1), shape=self.shape[1:])
+
+    def read(self) -> np.ndarray:
+        """uint8 [rows, row_bytes]"""
+        data = np.empty(self.nbytes, np.uint8)
+        self.store.read(self.offset, data)
+        return data.reshape(self.shape[0], -1)
+
+    def tensor(self) -> torch.Tensor:
+        return torch.from_numpy(self.read()).view(getattr(torch, self.dtype)).view(self.shape)
+
+
+def _start(path: Path, count: int) -> bytes:
+    try:
+        with path.open("rb") as file:
+            data = file.read(count)
+    except FileNotFoundError:
+        raise CheckpointError(f"{path} is missing. Download it into that folder.") from None
+    except OSError as error:
+        raise CheckpointError(f"Cannot read {path}: {error.strerror}.") from None
+    if data.startswith(_LFS):
+        raise CheckpointError(f"{path} is a Git LFS pointer, not the file itself. Run `git lfs pull` in that folder.")
+    return data
+
+
+def _json_object(data: bytes, origin: str) -> dict[str, Any]:
+    try:
+        found = json.loads(data)
+    except (ValueError, RecursionError) as error:
+        raise CheckpointError(f"{origin} is not valid JSON: {one_line(error)}. {_AGAIN}") from None
+    if not isinstance(found, dict):
+        raise CheckpointError(f"{origin} does not hold a JSON object. {_AGAIN}")
+    return found
+
+
+def read_json(path: Path) -> dict[str, Any]:
+    if len(data := _start(path, MAX_JSON_BYTES + 1)) > MAX_JSON_BYTES:
+        raise CheckpointError(f"{path} is over {size(MAX_JSON_BYTES)}, the limit for such a file. {_AGAIN}")
+    return _json_object(data, str(path))
+
+
+def entries(path: Path, header: dict[str, Any], file_bytes: int, start: int | None = None) -> dict[str, Entry]:
+    """The tensors of a parsed header. Their data begins at `start`; by default it ends with the file."""
+    found, file = {}, File(path)
+    header = {name: fields for name, fields in header.items() if name != "__metadata__"}
+    for name, fields in header.items():
+        try:
+            (first, end), shape, dtype = fields["data_offsets"], tuple(fields["shape"]), str(fields["dtype"])
+            sound = all(type(number) is int and number >= 0 for number in (first, end, *shape))
+            if sound and dtype in DTYPES:
+                sound = end - first == math.prod(shape) * getattr(torch, DTYPES[dtype]).itemsize
+        except (KeyError, TypeError, ValueError):
+            sound = False
+        if not sound:
+            raise CheckpointError(f"The header of {path} is damaged at {quoted(name)}. {_AGAIN}")
+        found[name] = Entry(file, first, DTYPES.get(dtype, quoted(dtype)), shape)
+    data_bytes = max((fields["data_offsets"][1] for fields in header.values()), default=0)
+    start = max(8, file_bytes - data_bytes) if start is None else start
+    if start + data_bytes > file_bytes:
+        raise CheckpointError(f"{path} is cut off: it has {file_bytes:,} of {start + data_bytes:,} bytes. {_AGAIN}")
+    return {name: replace(entry, offset=start + entry.offset) for name, entry in found.items()}
+
+
+def read_header(path: Path) -> dict[str, Entry]:
+    length, file_bytes = int.from_bytes(_start(path, len(_LFS))[:8], "little"), path.stat().st_size
+    if not 2 <= length <= min(MAX_JSON_BYTES, file_bytes - 8):
+        raise CheckpointError(f"{path} is cut off, or is not a safetensors file. {_AGAIN}")
+    return entries(path, _json_object(_start(path, 8 + length)[8:], f"The header of {path}"), file_bytes, 8 + length)

@@ -1,0 +1,197 @@
+"""YAML, keywords and flags become one frozen config. All three go through the same parsers, as text or as values."""
+
+import dataclasses
+import operator
+import os
+import re
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import yaml
+
+from hybrid_moe.errors import ConfigError, one_line, quoted, suggest
+
+VERSION = 1
+MAX_FILE_BYTES = 1 << 20
+MAX_LAYERS, MAX_EXPERTS = 4096, 8192
+ALIASES = {"kt_num_gpu_experts": "num_gpu_experts", "kt_cpuinfer": "cpu_threads", "kt_threadpool_count": "numa_nodes"}
+CPU_ISAS = "amx", "avx512_bf16", "avx512_vnni", "avx512", "avx_vnni", "avx2", "portable"
+
+Parser = Callable[[str, Any], Any]
+Share = int | str | tuple[int, ...]  # a layer's GPU experts: a count, "auto", "all", or their ids
+
+
+def _word(value: Any) -> str:
+    return str(value).strip().lower().replace("-", "_") if isinstance(value, str | int | None) else quoted(value)
+
+
+def whole_number(low: int, high: int, *words: str) -> Parser:
+    def parse(key: str, value: Any) -> int | str:
+        if _word(value) in words:
+            return _word(value)
+        typed = isinstance(value, str) and re.fullmatch(r"\s*\+?\d(_?\d){0,18}\s*", value)
+        if typed or (hasattr(value, "__index__") and not isinstance(value, bool)):
+            number = int(value) if typed else operator.index(value)
+            if low <= number <= high:
+                return number
+        others = "".join(f", or {word}" for word in words)
+        raise ConfigError(f"{key}: {quoted(value)} is not allowed. Use a whole number from {low} to {high}{others}.")
+
+    return parse
+
+
+def _choice(*words: str) -> Parser:
+    def parse(key: str, value: Any) -> str:
+        found = {word.replace("_", ""): word for word in words}.get(_word(value).replace("_", ""))
+        if found is None:
+            raise ConfigError(f"{key}: {quoted(value)} is not known. Choose from {', '.join(words)}.")
+        return found
+
+    return parse
+
+
+def _switch(key: str, value: Any) -> bool:
+    if _word(value) not in ("true", "yes", "on", "1", "false", "no", "off", "0"):
+        raise ConfigError(f"{key}: {quoted(value)} is not allowed. Use true or false.")
+    return _word(value) in ("true", "yes", "on", "1")
+
+
+def _model(key: str, value: Any) -> str:
+    if not isinstance(value, str | os.PathLike) or not str(value).strip() or not str(value).isprintable():
+        raise ConfigError(f"{key}: {quoted(value)} is not a folder or a Hub id.")
+    return str(value)
+
+
+def _group(key: str, value: Any) -> int | str:
+    found = whole_number(32, 65536, "auto", "channel")(key, value)
+    if isinstance(found, int) and found % 32:
+        raise ConfigError(f"{key}: {found} is not a multiple of 32. Use 32, 64, 128 or channel.")
+    return found
+
+
+_count = whole_number(0, MAX_EXPERTS, "auto", "all")
+
+
+def _share(key: str, entry: Any) -> Share:
+    if not isinstance(entry, Mapping) or len(entry) != 1:
+        raise ConfigError(f"{key} needs one setting, as in {{num_gpu_experts: 8}} or {{gpu_experts: [5, 17]}}.")
+    ((name, value),) = _canonical(entry, ["num_gpu_experts", "gpu_experts"], f" under {key}").items()
+    if name == "num_gpu_experts":
+        return _count(f"{key}: {name}", value)
+    if not isinstance(value, list | tuple | range | set):
+        raise ConfigError(f"{key}: gpu_experts must be a list of ids, as in [5, 17], not {quoted(value)}.")
+    ids = sorted(whole_number(0, MAX_EXPERTS - 1)(f"{key}: gpu_experts", item) for item in value)
+    if repeated := [a for a, b in zip(ids, ids[1:], strict=False) if a == b]:
+        raise ConfigError(f"{key}: gpu_experts lists expert {repeated[0]} twice. List each once.")
+    return tuple(ids)
+
+
+def _layers(key: str, value: Any) -> dict[int, Share]:
+    value = _parse_yaml(value, key) if isinstance(value, str) else value
+    if not isinstance(value or {}, Mapping):
+        raise ConfigError(f"{key} must map layers to settings, as in {{0-3: {{num_gpu_experts: all}}}}.")
+    shares: dict[int, Share] = {}
+    for span, entry in (value or {}).items():
+        match = re.fullmatch(r"\s*(\d{1,9})\s*(?:[-\u2013]\s*(\d{1,9})\s*)?", str(span))
+        if not match or not int(match[1]) <= int(match[2] or match[1]) < MAX_LAYERS:
+            raise ConfigError(f"{key}: {quoted(span)} is not a layer such as 47, or a rising range such as 0-3.")
+        share = _share(f"{key}: {str(span).strip()}", entry)
+        for layer in range(int(match[1]), int(match[2] or match[1]) + 1):
+            if layer in shares:
+                raise ConfigError(f"{key}: layer {layer} is set twice. Make the ranges separate.")
+            shares[layer] = share
+    return shares
+
+
+def _setting(default: Any, parse: Parser, description: str) -> Any:
+    return dataclasses.field(default_factory=lambda: default, metadata={"parse": parse, "help": description})
+
+
+_quantize = _choice("none", "int8", "int4")
+
+
+@dataclass(frozen=True)
+class Config:
+    model: str = _setting("", _model, "a checkpoint folder or a Hub id")
+    num_gpu_experts: int | str = _setting("auto", _count, "experts a layer on the GPU: a number, auto or all")
+    layers: Mapping[int, Share] = _setting({}, _layers, "exceptions, as YAML: '{0-3: {num_gpu_experts: all}}'")
+    device: str = _setting("auto", _choice("auto", "cuda", "cpu"), "auto, cuda, or cpu to leave the GPU unused")
+    cpu_threads: int | str = _setting("auto", whole_number(1, 1024, "auto"), "CPU workers: a number or auto")
+    cpu_isa: str = _setting("auto", _choice("auto", *CPU_ISAS), f"auto, {', '.join(CPU_ISAS)}")
+    numa_nodes: int | str = _setting("auto", whole_number(1, 64, "auto"), "parts to split each expert in, or auto")
+    quantize: str = _setting("none", _quantize, "none, int8 or int4, for experts stored as floats")
+    quantize_dense: str = _setting("none", _quantize, "the same for attention, dense layers and the output layer")
+    quantize_group_size: int | str = _setting("auto", _group, "a multiple of 32, channel, or auto (int4: 32, int8: 128)")
+    moe_backend: str = _setting("auto", _choice("auto", "triton", "torch"), "auto, triton, or torch (the slow reference)")
+    max_context: int | str = _setting("auto", whole_number(1, 1 << 24, "auto"), "tokens in the KV cache, or auto")
+    chunked_prefill_size: int | str = _setting("auto", whole_number(1, 65536, "auto"), "prompt tokens a pass, or auto")
+    cuda_graph: bool = _setting(True, _switch, "true or false: replay a decode step as one CUDA graph")
+
+
+SETTINGS = {field.name: field.metadata for field in dataclasses.fields(Config)}
+
+
+class _Loader(yaml.BaseLoader):
+    """Leaves scalars as text, so that 010 is ten and `no` is a name, and refuses a key that is given twice."""
+
+    def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict[Any, Any]:
+        mapping, seen = super().construct_mapping(node, deep), set()
+        for key, _ in node.value:
+            if key.value in seen:
+                raise yaml.YAMLError(f"{quoted(key.value)} is set again on line {key.start_mark.line + 1}")
+            seen.add(key.value)
+        return mapping
+
+
+def _parse_yaml(text: str | bytes, origin: str) -> Any:
+    try:
+        return yaml.load(text, _Loader)
+    except yaml.reader.ReaderError as error:
+        raise ConfigError(f"{origin} is not plain text (at position {error.position}). Save it as UTF-8.") from None
+    except yaml.MarkedYAMLError as error:
+        line = error.problem_mark.line + 1 if error.problem_mark else 1
+        raise ConfigError(f"{origin}, line {line}: {error.problem}. Write `key: value`, and indent with spaces.") from None
+    except yaml.YAMLError as error:
+        raise ConfigError(f"{origin}: {one_line(error)}. Keep one of them.") from None
+    except RecursionError:
+        raise ConfigError(f"{origin} is nested too deeply. Settings go four levels deep at most.") from None
+
+
+def _canonical(given: Mapping[Any, Any], known: Iterable[str], where: str) -> dict[str, Any]:
+    found: dict[str, Any] = {}
+    for key, value in given.items():
+        name = ALIASES.get(_word(key), _word(key))
+        if name not in known:
+            raise ConfigError(f"Unknown setting {quoted(key)}{where}. {suggest(name, known)}")
+        if name in found:
+            raise ConfigError(f"{name} is set twice{where}, once as {quoted(key)}. Keep one of them.")
+        found[name] = value
+    return found
+
+
+def _read(path: Path) -> dict[str, Any]:
+    try:
+        with path.expanduser().open("rb") as file:
+            data = file.read(MAX_FILE_BYTES + 1)
+    except (OSError, ValueError, RuntimeError) as error:
+        raise ConfigError(f"Cannot read the config: {one_line(error)}. Give the path of a YAML file.") from None
+    if len(data) > MAX_FILE_BYTES:
+        raise ConfigError(f"{path} is over 1 MiB, the limit for a config. Give the path of a YAML file of settings.")
+    document = _parse_yaml(data, str(path)) or {}
+    if not isinstance(document, dict):
+        raise ConfigError(f"{path} must hold lines of `key: value`, with a space after the colon.")
+    settings = _canonical(document, [*SETTINGS, "version"], f" in {path}")
+    if (version := settings.pop("version", str(VERSION))) != str(VERSION):
+        raise ConfigError(f"{path} has version {quoted(version)}, and this release reads {VERSION}. Upgrade hybrid-moe.")
+    return {key: value for key, value in settings.items() if value not in ("", "~", "null")}
+
+
+def read_config(file: str | os.PathLike[str] | None = None, /, **settings: Any) -> Config:
+    """Settings win over the file. None means that a setting is not given."""
+    if not isinstance(file, str | os.PathLike | None):
+        raise ConfigError(f"config must be the path of a YAML file, not {quoted(file)}. Pass settings as keywords.")
+    given = _canonical({key: value for key, value in settings.items() if value is not None}, SETTINGS, "")
+    merged = ({} if file is None else _read(Path(file))) | given
+    return Config(**{key: SETTINGS[key]["parse"](key, value) for key, value in merged.items()})

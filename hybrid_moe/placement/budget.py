@@ -1,0 +1,143 @@
+"""Decides which experts live on the GPU, and how the rest of its memory is spent. Plain numbers in and out."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from hybrid_moe.config import Config, Share
+from hybrid_moe.errors import ConfigError, size
+
+DEFAULT_CONTEXT, _LEAST_CONTEXT = 32768, 2048
+_GPU_CHUNK, _CPU_CHUNK, _LEAST_CHUNK = 8192, 1024, 128
+_GPU_MARGIN = 384 << 20  # CUDA modules, graphs, cuBLAS workspaces, and the allocator's rounding
+_RAM_MARGIN = 512 << 20
+
+
+class Layer(NamedTuple):
+    experts: int
+    expert_bytes: int
+
+
+@dataclass(frozen=True)
+class Needs:
+    """Sizes in bytes."""
+
+    layers: Mapping[int, Layer]  # those with routed experts
+    depth: int
+    dense: int
+    embedding: int
+    kv_per_token: int
+    scratch_per_token: int
+    ring: int  # for streaming experts to the GPU
+    context_limit: int
+
+
+@dataclass(frozen=True)
+class Plan:
+    on_gpu: Mapping[int, tuple[int, ...]]  # by layer
+    context: int
+    chunk: int
+    gpu_experts: int  # bytes
+    cpu_experts: int
+
+
+def _shares(config: Config, needs: Needs) -> dict[int, Share]:
+    """Each layer's setting, with "all" resolved."""
+    if beyond := [layer for layer in config.layers if layer >= needs.depth]:
+        raise ConfigError(f"layers: there is no layer {min(beyond)}. This model has layers 0 to {needs.depth - 1}.")
+    shares: dict[int, Share] = {}
+    for index, (experts, _) in needs.layers.items():
+        share, where = config.layers.get(index, config.num_gpu_experts), f"layers: {index}: " * (index in config.layers)
+        if isinstance(share, int) and share > experts:
+            raise ConfigError(f"{where}num_gpu_experts: {share} is more than a layer has. Use 0 to {experts}, all or auto.")
+        if isinstance(share, tuple) and share and share[-1] >= experts:
+            raise ConfigError(f"{where}gpu_experts: there is no expert {share[-1]}. Use ids from 0 to {experts - 1}.")
+        count = experts if share == "all" else share
+        shares[index] = tuple(range(count)) if isinstance(count, int) else count
+    return shares
+
+
+def _context(config: Config, needs: Needs, room: float) -> int:
+    if isinstance(config.max_context, int):
+        if config.max_context > needs.context_limit:
+            raise ConfigError(f"max_context: {config.max_context} is past this model's limit. Use {needs.context_limit} or less.")
+        return config.max_context
+    context = min(DEFAULT_CONTEXT, needs.context_limit)
+    while context > _LEAST_CONTEXT and context * needs.kv_per_token > room:
+        context //= 2
+    return context
+
+
+def _chunk(config: Config, needs: Needs, context: int, chunk: int, room: float) -> int:
+    if isinstance(config.chunked_prefill_size, int):
+        return min(config.chunked_prefill_size, context)
+    while chunk > _LEAST_CHUNK and chunk * needs.scratch_per_token > room:
+        chunk //= 2
+    return min(chunk, context)
+
+
+def _bytes(needs: Needs, on_gpu: Mapping[int, Share]) -> int:
+    return sum(len(ids) * needs.layers[index].expert_bytes for index, ids in on_gpu.items() if isinstance(ids, tuple))
+
+
+def _fill(needs: Needs, shares: Mapping[int, Share], room: float) -> dict[int, tuple[int, ...]]:
+    """Layers on "auto" take turns until the room is spent."""
+    counts = {index: 0 for index, share in shares.items() if share == "auto"}
+    for _ in range(max((needs.layers[index].experts for index in counts), default=0)):
+        for index in counts:
+            if counts[index] < needs.layers[index].experts and needs.layers[index].expert_bytes <= room:
+                counts[index], room = counts[index] + 1, room - needs.layers[index].expert_bytes
+    return {index: share if isinstance(share, tuple) else tuple(range(counts[index])) for index, share in shares.items()}
+
+
+def _plan(needs: Needs, on_gpu: Mapping[int, tuple[int, ...]], context: int, chunk: int) -> Plan:
+    total = sum(layer.experts * layer.expert_bytes for layer in needs.layers.values())
+    return Plan(on_gpu, context, chunk, _bytes(needs, on_gpu), total - _bytes(needs, on_gpu))
+
+
+def _check_ram(config: Config, needed: int, ram: int, other_fix: str) -> None:
+    if needed + _RAM_MARGIN > ram:
+        fix = "--quantize int4 (if its experts are floats), " if config.quantize != "int4" else ""
+        raise ConfigError(
+            f"This model needs {size(needed + _RAM_MARGIN)} of RAM, and {size(ram)} is available. "
+            f"Close other programs, or use {fix}{other_fix}, or a smaller checkpoint."
+        )
+
+
+def plan_for_gpu(config: Config, needs: Needs, free: int, ram: int) -> Plan:
+    shares, room = _shares(config, needs), free - _GPU_MARGIN - needs.dense
+    asked, ring = _bytes(needs, shares), needs.ring
+    if _plan(needs, _fill(needs, shares, 0), 0, 0).cpu_experts == 0:
+        ring = 0
+    least_scratch = ring + _LEAST_CHUNK * needs.scratch_per_token
+    context = _context(config, needs, room - least_scratch)
+    room -= context * needs.kv_per_token + ring
+    chunk = _chunk(config, needs, context, _GPU_CHUNK, (room - asked) / (2 if "auto" in shares.values() else 1))
+    room -= chunk * needs.scratch_per_token
+    if room < 0:
+        raise ConfigError(
+            f"Dense weights ({size(needs.dense)}), a KV cache of {context} tokens ({size(context * needs.kv_per_token)}) "
+            f"and scratch need {size(free - room)} of GPU memory, and {size(free)} is free. "
+            "Use --quantize-dense int8, a lower --max-context or --chunked-prefill-size, or --device cpu."
+        )
+    if asked > room:
+        fit = room // sum(layer.expert_bytes for layer in needs.layers.values())
+        raise ConfigError(
+            f"num_gpu_experts: the experts asked for need {size(asked)} of GPU memory, but {size(room)} is left after "
+            f"dense weights and the KV cache. Use {fit} or fewer a layer, auto, or a lower --max-context."
+        )
+    plan = _plan(needs, _fill(needs, shares, room - asked), context, chunk)
+    _check_ram(config, plan.cpu_experts + needs.embedding + chunk * needs.scratch_per_token, ram, "more GPU experts")
+    return plan
+
+
+def plan_for_cpu(config: Config, needs: Needs, ram: int, stand_in: bool) -> Plan:
+    """With `stand_in`, a backend on the CPU plays the GPU's part, and "auto" gives it every expert."""
+    shares = _shares(config, needs)
+    on_gpu = _fill(needs, shares, float("inf")) if stand_in else dict.fromkeys(shares, ())
+    weights = needs.dense + needs.embedding + _plan(needs, {}, 0, 0).cpu_experts
+    room = ram - _RAM_MARGIN - weights
+    context = _context(config, needs, room / 2)
+    chunk = _chunk(config, needs, context, _CPU_CHUNK, room / 4)
+    _check_ram(config, weights + context * needs.kv_per_token + chunk * needs.scratch_per_token, ram, "a lower --max-context")
+    return _plan(needs, on_gpu, context, chunk)
