@@ -120,10 +120,8 @@ class Pool:
         scheduler.ring(self._address, job.address)
 
     def sync(self) -> None:
-        """Wait for the submitted job."""
-        if self._job is None:
-            return
-        if self.caller_works:
+        """Wait for the job that is running, whoever started it."""
+        if self.caller_works and not self._done[0]:
             scheduler.serve(self._address, 0, 1)
         while not self._done[0]:
             time.sleep(0)

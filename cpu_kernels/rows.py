@@ -10,6 +10,7 @@ from cpu_kernels.pool import Stage
 
 _NORM, _norm_at = record("residual delta weight out width", "delta_scale epsilon")
 _ROUTE, _route_at = record("logits ids weights experts top_k renormalize")
+_COPY, _copy_at = record("source target width stride")
 
 
 @helper
@@ -92,3 +93,18 @@ def route(logits: np.ndarray, renormalize: bool, ids: np.ndarray, weights: np.nd
         renormalize=renormalize,
     )
     return Stage(_route, arguments, len(logits), (logits, ids, weights))
+
+
+@Kernel
+def _copy(arguments: int, row: int, scratch: int) -> int:
+    job = _copy_at(arguments)
+    for i in range(job.width):
+        floats(job.target + row * job.stride)[i] = floats(job.source)[row * job.width + i]
+    return 0
+
+
+def copy(source: np.ndarray, target: np.ndarray) -> Stage:
+    """From contiguous float32 rows to some columns of a wider array."""
+    addresses = {"source": source.ctypes.data, "target": target.ctypes.data}
+    arguments = filled(_COPY, **addresses, width=source.shape[1], stride=target.strides[0])
+    return Stage(_copy, arguments, len(source), (source, target))

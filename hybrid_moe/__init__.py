@@ -1,0 +1,26 @@
+"""Runs Mixture-of-Experts models on the GPU and the CPU at once. Only the names in `__all__` are public."""
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+from hybrid_moe.errors import CheckpointError, ConfigError, HybridMoeError
+
+if TYPE_CHECKING:
+    from hybrid_moe.engine.loading import load
+    from hybrid_moe.engine.model import Model
+    from hybrid_moe.moe.layer import MoELayer
+
+__all__ = ["CheckpointError", "ConfigError", "HybridMoeError", "MoELayer", "Model", "load"]
+
+# Importing torch takes seconds, which --help and a misspelt flag should not wait for.
+_LAZY = {"load": "engine.loading", "Model": "engine.model", "MoELayer": "moe.layer"}
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _LAZY:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    return getattr(importlib.import_module(f"{__name__}.{_LAZY[name]}"), name)
+
+
+def __dir__() -> list[str]:
+    return __all__

@@ -15,7 +15,7 @@ from hybrid_moe.errors import ConfigError, one_line, quoted, suggest
 
 VERSION = 1
 MAX_FILE_BYTES = 1 << 20
-MAX_LAYERS, MAX_EXPERTS = 4096, 8192
+MAX_LAYERS, MAX_EXPERTS, MAX_TOP_K = 4096, 8192, 64
 ALIASES = {"kt_num_gpu_experts": "num_gpu_experts", "kt_cpuinfer": "cpu_threads", "kt_threadpool_count": "numa_nodes"}
 CPU_ISAS = "amx", "avx512_bf16", "avx512_vnni", "avx512", "avx_vnni", "avx2", "portable"
 
@@ -31,7 +31,7 @@ def whole_number(low: int, high: int, *words: str) -> Parser:
     def parse(key: str, value: Any) -> int | str:
         if _word(value) in words:
             return _word(value)
-        typed = isinstance(value, str) and re.fullmatch(r"\s*\+?\d(_?\d){0,18}\s*", value)
+        typed = isinstance(value, str) and re.fullmatch(r"\s*\+?\d(_?\d){0,19}\s*", value)
         if typed or (hasattr(value, "__index__") and not isinstance(value, bool)):
             number = int(value) if typed else operator.index(value)
             if low <= number <= high:
@@ -52,7 +52,7 @@ def _choice(*words: str) -> Parser:
     return parse
 
 
-def _switch(key: str, value: Any) -> bool:
+def switch(key: str, value: Any) -> bool:
     if _word(value) not in ("true", "yes", "on", "1", "false", "no", "off", "0"):
         raise ConfigError(f"{key}: {quoted(value)} is not allowed. Use true or false.")
     return _word(value) in ("true", "yes", "on", "1")
@@ -77,7 +77,7 @@ _count = whole_number(0, MAX_EXPERTS, "auto", "all")
 def _share(key: str, entry: Any) -> Share:
     if not isinstance(entry, Mapping) or len(entry) != 1:
         raise ConfigError(f"{key} needs one setting, as in {{num_gpu_experts: 8}} or {{gpu_experts: [5, 17]}}.")
-    ((name, value),) = _canonical(entry, ["num_gpu_experts", "gpu_experts"], f" under {key}").items()
+    ((name, value),) = canonical_keys(entry, ["num_gpu_experts", "gpu_experts"], f" under {key}").items()
     if name == "num_gpu_experts":
         return _count(f"{key}: {name}", value)
     if not isinstance(value, list | tuple | range | set):
@@ -127,7 +127,7 @@ class Config:
     moe_backend: str = _setting("auto", _choice("auto", "triton", "torch"), "auto, triton, or torch (the slow reference)")
     max_context: int | str = _setting("auto", whole_number(1, 1 << 24, "auto"), "tokens in the KV cache, or auto")
     chunked_prefill_size: int | str = _setting("auto", whole_number(1, 65536, "auto"), "prompt tokens a pass, or auto")
-    cuda_graph: bool = _setting(True, _switch, "true or false: replay a decode step as one CUDA graph")
+    cuda_graph: bool = _setting(True, switch, "true or false: replay a decode step as one CUDA graph")
 
 
 SETTINGS = {field.name: field.metadata for field in dataclasses.fields(Config)}
@@ -159,7 +159,7 @@ def _parse_yaml(text: str | bytes, origin: str) -> Any:
         raise ConfigError(f"{origin} is nested too deeply. Settings go four levels deep at most.") from None
 
 
-def _canonical(given: Mapping[Any, Any], known: Iterable[str], where: str) -> dict[str, Any]:
+def canonical_keys(given: Mapping[Any, Any], known: Iterable[str], where: str) -> dict[str, Any]:
     found: dict[str, Any] = {}
     for key, value in given.items():
         name = ALIASES.get(_word(key), _word(key))
@@ -182,7 +182,7 @@ def _read(path: Path) -> dict[str, Any]:
     document = _parse_yaml(data, str(path)) or {}
     if not isinstance(document, dict):
         raise ConfigError(f"{path} must hold lines of `key: value`, with a space after the colon.")
-    settings = _canonical(document, [*SETTINGS, "version"], f" in {path}")
+    settings = canonical_keys(document, [*SETTINGS, "version"], f" in {path}")
     if (version := settings.pop("version", str(VERSION))) != str(VERSION):
         raise ConfigError(f"{path} has version {quoted(version)}, and this release reads {VERSION}. Upgrade hybrid-moe.")
     return {key: value for key, value in settings.items() if value not in ("", "~", "null")}
@@ -192,6 +192,6 @@ def read_config(file: str | os.PathLike[str] | None = None, /, **settings: Any) 
     """Settings win over the file. None means that a setting is not given."""
     if not isinstance(file, str | os.PathLike | None):
         raise ConfigError(f"config must be the path of a YAML file, not {quoted(file)}. Pass settings as keywords.")
-    given = _canonical({key: value for key, value in settings.items() if value is not None}, SETTINGS, "")
+    given = canonical_keys({key: value for key, value in settings.items() if value is not None}, SETTINGS, "")
     merged = ({} if file is None else _read(Path(file))) | given
     return Config(**{key: SETTINGS[key]["parse"](key, value) for key, value in merged.items()})

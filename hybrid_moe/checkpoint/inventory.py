@@ -18,9 +18,14 @@ class Inventory:
     def __init__(self, tensors: dict[str, Entry], schemes: Schemes) -> None:
         self.tensors, self.schemes = tensors, schemes
         self._unclaimed = set(tensors)
+        self._modules = {".".join(name.split(".")[:depth]) for name in tensors for depth in range(1, 5)}
 
     def has(self, name: str) -> bool:
         return name in self.tensors
+
+    def has_under(self, module: str) -> bool:
+        """For a module at most four names deep."""
+        return module in self._modules
 
     def take(self, name: str, shape: tuple[int, ...], dtypes: Sequence[str] = FLOATS) -> Entry:
         entry = self.tensors.get(name)
@@ -46,7 +51,7 @@ class Inventory:
 
     def close(self, layers: int) -> None:
         """Refuse tensors that were not taken, but for those that hold nothing a forward pass needs."""
-        harmless = re.compile(r"mtp\.|.*\.(inv_freq|[kv]_scale)$|lm_head\.weight$")
+        harmless = re.compile(r"mtp\.|.*\.(inv_freq|[kv]_scale)$")
         if extra := sorted(name for name in self._unclaimed if not harmless.match(name)):
             others = f" and {len(extra) - 1} more tensors" if len(extra) > 1 else ""
             raise CheckpointError(

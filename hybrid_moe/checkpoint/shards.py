@@ -75,6 +75,19 @@ class Entry:
         return torch.from_numpy(self.read()).view(getattr(torch, self.dtype)).view(self.shape)
 
 
+@dataclass(frozen=True)
+class _Memory:
+    tensor: torch.Tensor  # uint8
+
+    def read(self, offset: int, out: np.ndarray) -> None:
+        out[:] = self.tensor[offset : offset + len(out)].cpu().numpy()
+
+
+def in_memory(tensor: torch.Tensor) -> Entry:
+    data = tensor.detach().contiguous().flatten().view(torch.uint8)
+    return Entry(_Memory(data), 0, str(tensor.dtype).removeprefix("torch."), tuple(tensor.shape))
+
+
 def _start(path: Path, count: int) -> bytes:
     try:
         with path.open("rb") as file:

@@ -6,6 +6,8 @@ import torch
 from torch import Tensor
 from torch.nn.functional import silu
 
+from cpu_kernels.layout import BLOCK, PANEL, ExpertLayout, Layout
+
 
 def route(logits: Tensor, top_k: int, renormalize: bool) -> tuple[Tensor, Tensor]:
     """The int32 ids and float32 weights [tokens, top_k] of the largest softmax shares of logits [tokens, experts]."""
@@ -28,3 +30,24 @@ def routed_experts(
         result = (silu(x[tokens] @ gate.T) * (x[tokens] @ up.T)) @ down.T
         out.index_add_(0, tokens, result.to(out.dtype) * weights[tokens, choices, None])
     return out
+
+
+def unpack(layout: Layout, panels: Tensor, dtype: torch.dtype) -> Tensor:
+    """The weights [outputs, inputs] of packed uint8 panels [layout.panels, layout.panel_bytes]."""
+    form, words = layout.format, panels[:, layout.scale_bytes :].view(torch.int32).unflatten(1, (-1, PANEL))
+    words = words.transpose(1, 2).reshape(-1, layout.blocks * form.bits).contiguous()
+    if form.quantized:
+        word, bit = torch.tensor([form.position(index) for index in range(BLOCK)], device=panels.device).T
+        codes = words.unflatten(1, (-1, form.bits))[:, :, word] >> bit.int() & 2**form.bits - 1
+        scales = panels[:, : layout.scale_bytes].view(getattr(torch, form.scale)).unflatten(1, (-1, PANEL))
+        scales = scales.transpose(1, 2).flatten(0, 1).repeat_interleave(layout.group_blocks, 1)[:, : layout.blocks]
+        values = ((codes - 2 ** (form.bits - 1)) * scales[:, :, None].float()).flatten(1)
+    else:
+        values = words.view(getattr(torch, form.element))
+    return values[: layout.outputs, : layout.inputs].to(dtype)
+
+
+def unpack_expert(layout: ExpertLayout, packed: Tensor, dtype: torch.dtype) -> tuple[Tensor, Tensor, Tensor]:
+    gate, up = packed[: layout.down_offset].view(layout.up.panels, 2, -1).unbind(1)
+    down = packed[layout.down_offset :].view(layout.down.panels, -1)
+    return unpack(layout.up, gate, dtype), unpack(layout.up, up, dtype), unpack(layout.down, down, dtype)

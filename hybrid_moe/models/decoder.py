@@ -1,0 +1,96 @@
+"""The decoder of all families: attention and an MoE layer, each after an RMS norm, on a paged KV cache."""
+
+import functools
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from cpu_kernels.attention import PAGE
+from cpu_kernels.layout import ceil_div
+from cpu_kernels.packing import to_float32
+from hybrid_moe.checkpoint.loading import Loader, load_all
+from hybrid_moe.checkpoint.shards import Entry
+from hybrid_moe.models.architecture import Architecture
+from hybrid_moe.models.blueprint import Blueprint, LayerWeights
+from hybrid_moe.models.ops import Batch, Ops
+from hybrid_moe.moe.backend import Backend, Router
+from hybrid_moe.moe.split import Split
+from hybrid_moe.placement.budget import Plan
+
+
+def _vector(entry: Entry, device: torch.device) -> Tensor:
+    return entry.tensor().to(device, torch.float32)
+
+
+class Layer:
+    def __init__(self, ops: Ops, backend: Backend, weights: LayerWeights, on_gpu: tuple[int, ...], plan: Plan) -> None:
+        self.ops, self.backend, self._weights, self._chunk = ops, backend, weights, plan.chunk
+        self.cache = ops.cache(ceil_div(plan.context, PAGE))
+        self.experts = Split(backend.pool, backend.device, weights.experts, on_gpu)
+
+    def loaders(self) -> list[Loader]:
+        dense = sum(projection.layout.nbytes for projection in (*self._weights.qkv, self._weights.output))
+        return [(dense, self._load), *self.experts.loaders(self._weights.experts)]
+
+    def _load(self) -> None:
+        ops, weights, spec = self.ops, self._weights, self.ops.spec
+        self.attention_norm, self.moe_norm = (_vector(e, ops.device) for e in (weights.attention_norm, weights.moe_norm))
+        self.qk_norms = [_vector(entry, ops.device) for entry in weights.qk_norms]
+        self.qkv, self.output = [ops.linear(projection) for projection in weights.qkv], ops.linear(weights.output)
+        if weights.router:
+            self.route: Router = self.backend.router(weights.router, spec.top_k, spec.renormalize)
+        else:
+            ids = torch.zeros(self._chunk, 1, dtype=torch.int32, device=ops.device)
+            shares = torch.ones_like(ids, dtype=torch.float32)
+            self.route = lambda x: (ids[: len(x)], shares[: len(x)])
+
+    def __call__(self, residual: Tensor, delta: Tensor | None, rope: Tensor, batch: Batch) -> Tensor:
+        """Adds to the residual all but what it returns, which the next norm adds."""
+        ops = self.ops
+        x = ops.add_norm(residual, delta, self.attention_norm)
+        qkv = self.qkv[0](x) if len(self.qkv) == 1 else ops.side_by_side([linear(x) for linear in self.qkv])
+        delta = self.output(ops.attention(qkv, self.cache, rope, self.qk_norms, batch))
+        x = ops.add_norm(residual, delta, self.moe_norm)
+        return self.backend.run(self.experts, x, *self.route(x))
+
+
+class Decoder:
+    def __init__(self, architecture: Architecture, blueprint: Blueprint, plan: Plan, ops: Ops, backend: Backend) -> None:
+        self.spec, self.ops, self.backend = architecture.spec, ops, backend
+        self.rope = architecture.rope(plan.context).to(ops.device)
+        self.norm = _vector(blueprint.norm, ops.device) * self.spec.logits_scale
+        dense = () if backend.pool.caller_works else (0,)  # a dense layer's one expert lives with the dense weights
+        self.layers = [
+            Layer(ops, backend, weights, plan.on_gpu.get(index, dense), plan)
+            for index, weights in enumerate(blueprint.layers)
+        ]
+        ends = [
+            (blueprint.head.layout.nbytes, functools.partial(self._load_head, blueprint)),
+            (blueprint.embedding.nbytes, functools.partial(self._load_embedding, blueprint.embedding)),
+        ]
+        load_all([*ends, *(loader for layer in self.layers for loader in layer.loaders())], backend.pool.threads + 1)
+
+    def _load_head(self, blueprint: Blueprint) -> None:
+        self.head = self.ops.linear(blueprint.head, precise=True)
+
+    def _load_embedding(self, entry: Entry) -> None:
+        self._embedding, self._embedding_type = entry.read(), entry.dtype  # stays in RAM: a token reads one row
+
+    def embed_on_host(self, ids: np.ndarray) -> np.ndarray:
+        return to_float32(self._embedding[ids], self._embedding_type) * np.float32(self.spec.embedding_scale)
+
+    def embed(self, ids: np.ndarray) -> Tensor:
+        if self.ops.device.type == "cpu":
+            return torch.from_numpy(self.embed_on_host(ids))
+        rows = torch.from_numpy(self._embedding[ids]).to(self.ops.device)
+        return rows.view(getattr(torch, self._embedding_type)).float() * self.spec.embedding_scale
+
+    def __call__(self, residual: Tensor, batch: Batch, last: int) -> Tensor | None:
+        """Run embedded tokens, which are overwritten. The float32 logits of the `last` tokens, if any."""
+        delta = None
+        for layer in self.layers:
+            delta = layer(residual, delta, self.rope, batch)
+        if delta is None or not last:
+            return None
+        return self.head(self.ops.add_norm(residual[-last:], delta[-last:], self.norm))

@@ -1,0 +1,107 @@
+"""Chooses the device, the backend, the instruction set and the threads, or says why a choice cannot run here."""
+
+import importlib.util
+import logging
+import os
+import shutil
+import sysconfig
+from dataclasses import dataclass
+from pathlib import Path
+
+import torch
+
+from cpu_kernels import isa, topology
+from cpu_kernels.pool import STATE_BYTES, Pool
+from hybrid_moe.config import Config
+from hybrid_moe.errors import ConfigError
+from hybrid_moe.placement.budget import Needs, Plan, plan_for_cpu, plan_for_gpu
+
+log = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class Hardware:
+    device: torch.device  # of attention, dense layers and "GPU" experts
+    backend: str  # triton, torch, or cpu for our CPU kernels alone
+    isa: isa.Isa
+    threads: int
+    nodes: int
+
+    @property
+    def gpu(self) -> bool:
+        return self.device.type == "cuda"
+
+    def activations(self, stored: str) -> torch.dtype:
+        """For a checkpoint whose floats are of type `stored`."""
+        if self.gpu:
+            return torch.float16 if stored == "float16" else torch.bfloat16
+        return torch.float16 if self.backend == "triton" else torch.float32  # the interpreter has no bfloat16
+
+    def start_pool(self) -> Pool:
+        state = torch.zeros(STATE_BYTES, dtype=torch.uint8, pin_memory=True).numpy() if self.gpu else None
+        return Pool(self.threads, self.isa, self.backend == "cpu", self.nodes, state)
+
+    def plan(self, config: Config, needs: Needs) -> Plan:
+        """For the memory that is free now."""
+        if not self.gpu:
+            return plan_for_cpu(config, needs, topology.available_ram(), stand_in=self.backend != "cpu")
+        torch.cuda.empty_cache()
+        return plan_for_gpu(config, needs, torch.cuda.mem_get_info(self.device)[0], topology.available_ram())
+
+
+def why_no_gpu() -> str | None:
+    if torch.version.cuda is None:
+        return "this build of torch has no CUDA support"
+    return None if torch.cuda.is_available() else "torch finds no NVIDIA GPU with a working driver"
+
+
+def why_no_triton(device: torch.device) -> str | None:
+    if importlib.util.find_spec("triton") is None:
+        return "Triton is not installed (a CUDA build of torch brings it)"
+    if device.type != "cuda":
+        return None if os.environ.get("TRITON_INTERPRET") == "1" else "it needs a GPU"
+    if (found := torch.cuda.get_device_capability(device)) < (8, 0):
+        return f"it needs compute capability 8.0, and {torch.cuda.get_device_name(device)} has {found[0]}.{found[1]}"
+    if not (os.environ.get("CC") or shutil.which("gcc") or shutil.which("clang")):
+        return "Triton needs a C compiler (on Debian or Ubuntu: apt install gcc)"
+    if not Path(sysconfig.get_path("include"), "Python.h").exists():
+        return "Triton needs Python.h (on Debian or Ubuntu: apt install python3-dev)"
+    return None
+
+
+def _device(config: Config) -> torch.device:
+    reason = "device is cpu" if config.device == "cpu" else why_no_gpu()
+    if reason is None:
+        return torch.device("cuda", torch.cuda.current_device())
+    if config.device == "cuda":
+        raise ConfigError(f"device: cuda cannot run, since {reason}. Use auto or cpu.")
+    asked = any(share not in (0, "auto", ()) for share in (config.num_gpu_experts, *config.layers.values()))
+    if asked and config.moe_backend == "auto":
+        log.warning("GPU experts were asked for, but %s: all experts run on the CPU", reason)
+    return torch.device("cpu")
+
+
+def _isa(name: str) -> isa.Isa:
+    if name == "auto":
+        return isa.supported()[0]
+    if reason := isa.why_unsupported(isa.ISAS[name]):
+        names = ", ".join(found.name for found in isa.supported())
+        raise ConfigError(f"cpu_isa: {name} cannot run, since {reason}. Use auto, or one of {names}.")
+    return isa.ISAS[name]
+
+
+def choose_hardware(config: Config) -> Hardware:
+    device, backend = _device(config), config.moe_backend
+    if backend == "auto":
+        backend = "triton" if device.type == "cuda" else "cpu"
+    if backend == "triton" and (reason := why_no_triton(device)):
+        others = "--device cpu, or the slow --moe-backend torch" if device.type == "cuda" else "--moe-backend auto"
+        raise ConfigError(f"moe_backend: triton cannot run, since {reason}. Otherwise use {others}.")
+    cores = topology.usable_cores()
+    threads = config.cpu_threads if isinstance(config.cpu_threads, int) else max(1, cores - (backend != "cpu"))
+    if threads > cores:
+        log.warning("cpu_threads is %d, but %d physical cores are usable: auto is probably faster", threads, cores)
+    nodes = config.numa_nodes if isinstance(config.numa_nodes, int) else min(threads, len(topology.cores_by_node()))
+    if nodes > threads:
+        raise ConfigError(f"numa_nodes: {nodes} is more than the {threads} CPU threads. Use {threads} or fewer, or auto.")
+    return Hardware(device, backend, _isa(config.cpu_isa), threads, nodes)

@@ -1,0 +1,27 @@
+"""The slow reference: plain PyTorch plays the GPU's part, on either device, beside the real CPU engine."""
+
+import torch
+from torch import Tensor
+
+from cpu_kernels.pool import Job
+from hybrid_moe.checkpoint.matrix import Matrix
+from hybrid_moe.moe import reference
+from hybrid_moe.moe.backend import Backend, Router
+from hybrid_moe.moe.split import Split
+
+
+class TorchBackend(Backend):
+    def router(self, matrix: Matrix, top_k: int, renormalize: bool) -> Router:
+        weight = matrix.floats().to(self.device, torch.float32)
+        return lambda x: reference.route(x.float() @ weight.T, top_k, renormalize)
+
+    def run(self, layer: Split, x: Tensor, ids: Tensor, weights: Tensor) -> Tensor:
+        reply = torch.empty(x.shape, dtype=torch.float32, device="cpu")
+        arrays = (tensor.cpu().numpy() for tensor in (x.float(), ids, weights, reply))
+        self.pool.submit(Job(layer.cpu.stages(*arrays)))
+        slots = torch.where(ids >= 0, layer.table[ids], -1)
+        out = reference.routed_experts(
+            x, slots, weights, lambda slot: reference.unpack_expert(layer.layout, layer.slots[slot], x.dtype)
+        )
+        self.pool.sync()
+        return (out + reply.to(self.device)).to(x.dtype)

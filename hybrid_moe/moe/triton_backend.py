@@ -1,0 +1,59 @@
+"""GPU experts on our Triton kernels, overlapped with the CPU's: mask, submit, compute, sync, sum."""
+
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+from gpu_kernels import handoff, matmul, routing
+from hybrid_moe.checkpoint.matrix import Matrix
+from hybrid_moe.moe.backend import Backend, Router
+from hybrid_moe.moe.handoff import FLAG_TOKENS, Handoff
+from hybrid_moe.moe.split import Split
+from hybrid_moe.moe.streaming import Streamer
+
+
+class TritonBackend(Backend):
+    handoff: Handoff | None = None
+    streamer: Streamer | None = None
+
+    def router(self, matrix: Matrix, top_k: int, renormalize: bool) -> Router:
+        weight = matrix.floats().to(self.device, self.dtype)
+        return lambda x: routing.route(x, weight, top_k, renormalize)
+
+    def prepare(self, layers: Sequence[Split], top_k: int, capacity: int) -> None:
+        if shared := [layer for layer in layers if layer.on_cpu]:
+            self.handoff = Handoff(self.pool, self.device, shared, top_k, capacity)
+            if self.device.type == "cuda" and capacity > FLAG_TOKENS:
+                self.streamer = Streamer(self.handoff, shared)
+        self.needs_no_host = not self.handoff or self.handoff.flags_work
+
+    def run(self, layer: Split, x: Tensor, ids: Tensor, weights: Tensor) -> Tensor:
+        out = torch.empty_like(x)
+        if not (layer.on_cpu and self.handoff):
+            handoff.collect(self._resident(layer, x, ids), ids, weights, layer.table, out)
+        elif self.streamer and len(x) > FLAG_TOKENS:
+            self.streamer.run(layer, x, ids, weights, out)
+        else:
+            by_flags = self.handoff.flags_work and len(x) <= FLAG_TOKENS
+            self.handoff.send(layer, x, ids, weights, layer.table, by_flags)
+            results = self._resident(layer, x, ids)
+            if not by_flags:
+                self.handoff.start(layer)
+            self.handoff.receive(layer, results, ids, weights, layer.table, out, by_flags)
+        return out
+
+    def _resident(self, layer: Split, x: Tensor, ids: Tensor) -> Tensor | None:
+        if not layer.on_gpu:
+            return None
+        inner, results = (x.new_empty(ids.numel(), width) for width in (layer.layout.inner, layer.layout.hidden))
+        picks = ids if len(x) == 1 else routing.sort(ids, layer.count)
+        matmul.experts(layer.layout, matmul.Slots(layer.slots, layer.table, len(layer.on_gpu)), x, picks, inner, results)
+        return results
+
+    def wait(self) -> None:
+        if self.device.type == "cuda":
+            torch.cuda.current_stream(self.device).synchronize()
+        if self.handoff:
+            self.handoff.check()
+        self.pool.sync()
