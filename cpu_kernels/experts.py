@@ -43,7 +43,8 @@ _UNIT, _unit_at = record("place first rows tiled inner")
 # Of one stage and one team: a unit's tasks `first` to `end`, and where panel 0 of the expert in place 0 would be.
 _SLICE, _slice_at = record("first end origin stride")
 _JOB, _job_at = record(
-    "input down homes up_slices down_slices unit_count experts top_k tokens ids weights out stats picks down_panels down_tasks "
+    "input down homes up_slices down_slices unit_count experts top_k tokens ids weights out stats picks down_panels "
+    "down_tasks "
     "encoded halves counts units sources places inner results"
 )
 _UNIT_BYTES, _SLICE_BYTES = _UNIT.itemsize, _SLICE.itemsize

@@ -65,7 +65,8 @@ def _store(
 
 @triton.jit(do_not_specialize=["table_width"])
 def _store_all(
-    a: Inputs, norm: tl.tensor, epsilon: tl.tensor, table_width: tl.tensor, HEADS: tl.constexpr, KV_HEADS: tl.constexpr, DIM: tl.constexpr
+    a: Inputs, norm: tl.tensor, epsilon: tl.tensor, table_width: tl.tensor, HEADS: tl.constexpr,
+    KV_HEADS: tl.constexpr, DIM: tl.constexpr
 ) -> None:  # fmt: skip
     heads = tl.arange(0, triton.next_power_of_2(KV_HEADS))[:, None]
     _store(a, tl.program_id(0), heads, norm, epsilon, table_width, HEADS, KV_HEADS, DIM)
@@ -93,7 +94,8 @@ def _merge(parts: tl.tensor, count: tl.tensor, GROUP: tl.constexpr, WIDTH: tl.co
 
 @triton.jit(do_not_specialize=["table_width", "window"])
 def _attend(
-    a: Inputs, spans: tl.tensor, out: tl.tensor, parts: tl.tensor, arrivals: tl.tensor, q_norm: tl.tensor, k_norm: tl.tensor,
+    a: Inputs, spans: tl.tensor, out: tl.tensor, parts: tl.tensor, arrivals: tl.tensor, q_norm: tl.tensor,
+    k_norm: tl.tensor,
     epsilon: tl.tensor, scale: tl.tensor, table_width: tl.tensor, window: tl.tensor,
     HEADS: tl.constexpr, KV_HEADS: tl.constexpr, DIM: tl.constexpr, ROWS: tl.constexpr,
 ) -> None:  # fmt: skip
@@ -123,7 +125,7 @@ def _attend(
     q = _rotated(
         a.qkv + (token * (HEADS + 2 * KV_HEADS) + query) * DIM, a.rope + place * DIM, q_norm, epsilon, present, DIM
     )
-    q = q.to(a.cache.dtype.element_ty)
+    q = q.to(out.dtype.element_ty)
     tl.debug_barrier()  # the new key and value are visible past it
 
     peak, total = tl.full((ROWS,), -1e30, tl.float32), tl.zeros((ROWS,), tl.float32)

@@ -53,7 +53,7 @@ def _dispatch(
     experts = tl.load(ids + picks, mask=choices < TOP_K, other=-1)
     experts = tl.where(tl.load(table + experts, mask=experts >= 0, other=0) < 0, experts, -1)
     if flags is not None:
-        if PICKS <= choices.shape[0]:
+        if choices.shape[0] >= PICKS:
             pending = tl.max(experts) >= 0
         else:
             everyones = tl.load(ids + tl.arange(0, PICKS), mask=tl.arange(0, PICKS) < tokens * TOP_K, other=-1)
@@ -106,7 +106,8 @@ def _await(flags: Flags, nanoseconds: tl.tensor, NATIVE: tl.constexpr) -> None:
 @triton.jit(do_not_specialize=["nanoseconds"])
 def _collect(
     results: tl.tensor, ids: tl.tensor, weights: tl.tensor, table: tl.tensor, reply: tl.tensor, flags: Flags,
-    nanoseconds: tl.int64, out: tl.tensor, HIDDEN: tl.constexpr, TOP_K: tl.constexpr, BLOCK: tl.constexpr, NATIVE: tl.constexpr,
+    nanoseconds: tl.int64, out: tl.tensor, HIDDEN: tl.constexpr, TOP_K: tl.constexpr, BLOCK: tl.constexpr,
+    NATIVE: tl.constexpr,
 ) -> None:  # fmt: skip
     token, columns = tl.program_id(0).to(tl.int64), tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
     total, inside, on_cpu = tl.zeros((BLOCK,), tl.float32), columns < HIDDEN, False

@@ -195,7 +195,11 @@ def experts(layout: Any, slots: Slots, x: Tensor, picks: Tensor | Sorted, inner:
         tiles = choose_tiles(matrix, mean if grouped else 1, target(x.device).shared_bytes)
         count = min(most, most // tiles.rows + slots.held) if grouped else total
         _launch(
-            *(matrix, weights, tiles, count, source, result, None, *lists, table, 0, len(table)),
+            matrix,
+            weights,
+            tiles,
+            count,
+            *(source, result, None, *lists, table, 0, len(table)),
             SLOT_BYTES=layout.nbytes,
             GATED=gated,
             PICKS_A_ROW=total // len(source),

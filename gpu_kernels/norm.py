@@ -8,7 +8,8 @@ from torch import Tensor
 
 @triton.jit
 def _add_norm(
-    residual: tl.tensor, delta: tl.tensor, weight: tl.tensor, out: tl.tensor, delta_scale: tl.tensor, epsilon: tl.tensor,
+    residual: tl.tensor, delta: tl.tensor, weight: tl.tensor, out: tl.tensor, delta_scale: tl.tensor,
+    epsilon: tl.tensor,
     WIDTH: tl.constexpr, BLOCK: tl.constexpr,
 ) -> None:  # fmt: skip
     columns = tl.arange(0, BLOCK)

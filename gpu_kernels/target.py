@@ -1,7 +1,7 @@
 """What kernels need to know of the device that they run on, and how the programs of one launch meet."""
 
 import functools
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 import triton
@@ -18,7 +18,7 @@ class Target(NamedTuple):
 def target(device: torch.device) -> Target:
     if device.type != "cuda":
         return Target(False, 4, 99 << 10)
-    properties = torch.cuda.get_device_properties(device)
+    properties: Any = torch.cuda.get_device_properties(device)
     return Target(True, properties.multi_processor_count, properties.shared_memory_per_block_optin)
 
 

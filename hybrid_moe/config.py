@@ -1,6 +1,7 @@
 """YAML, keywords and flags become one frozen config. All three go through the same parsers, as text or as values."""
 
 import dataclasses
+import itertools
 import operator
 import os
 import re
@@ -42,9 +43,9 @@ def whole_number(low: int, high: int, *words: str) -> Parser:
     return parse
 
 
-def _choice(*words: str) -> Parser:
+def choice(*words: str) -> Parser:
     def parse(key: str, value: Any) -> str:
-        found = {word.replace("_", ""): word for word in words}.get(_word(value).replace("_", ""))
+        found = {_word(word).replace("_", ""): word for word in words}.get(_word(value).replace("_", ""))
         if found is None:
             raise ConfigError(f"{key}: {quoted(value)} is not known. Choose from {', '.join(words)}.")
         return found
@@ -64,7 +65,7 @@ def _model(key: str, value: Any) -> str:
     return str(value)
 
 
-def _group(key: str, value: Any) -> int | str:
+def group_size(key: str, value: Any) -> int | str:
     found = whole_number(32, 65536, "auto", "channel")(key, value)
     if isinstance(found, int) and found % 32:
         raise ConfigError(f"{key}: {found} is not a multiple of 32. Use 32, 64, 128 or channel.")
@@ -83,7 +84,7 @@ def _share(key: str, entry: Any) -> Share:
     if not isinstance(value, list | tuple | range | set):
         raise ConfigError(f"{key}: gpu_experts must be a list of ids, as in [5, 17], not {quoted(value)}.")
     ids = sorted(whole_number(0, MAX_EXPERTS - 1)(f"{key}: gpu_experts", item) for item in value)
-    if repeated := [a for a, b in zip(ids, ids[1:], strict=False) if a == b]:
+    if repeated := [a for a, b in itertools.pairwise(ids) if a == b]:
         raise ConfigError(f"{key}: gpu_experts lists expert {repeated[0]} twice. List each once.")
     return tuple(ids)
 
@@ -109,7 +110,7 @@ def _setting(default: Any, parse: Parser, description: str) -> Any:
     return dataclasses.field(default_factory=lambda: default, metadata={"parse": parse, "help": description})
 
 
-_quantize = _choice("none", "int8", "int4")
+_quantize = choice("none", "int8", "int4")
 
 
 @dataclass(frozen=True)
@@ -117,14 +118,18 @@ class Config:
     model: str = _setting("", _model, "a checkpoint folder or a Hub id")
     num_gpu_experts: int | str = _setting("auto", _count, "experts a layer on the GPU: a number, auto or all")
     layers: Mapping[int, Share] = _setting({}, _layers, "exceptions, as YAML: '{0-3: {num_gpu_experts: all}}'")
-    device: str = _setting("auto", _choice("auto", "cuda", "cpu"), "auto, cuda, or cpu to leave the GPU unused")
+    device: str = _setting("auto", choice("auto", "cuda", "cpu"), "auto, cuda, or cpu to leave the GPU unused")
     cpu_threads: int | str = _setting("auto", whole_number(1, 1024, "auto"), "CPU workers: a number or auto")
-    cpu_isa: str = _setting("auto", _choice("auto", *CPU_ISAS), f"auto, {', '.join(CPU_ISAS)}")
+    cpu_isa: str = _setting("auto", choice("auto", *CPU_ISAS), f"auto, {', '.join(CPU_ISAS)}")
     numa_nodes: int | str = _setting("auto", whole_number(1, 64, "auto"), "parts to split each expert in, or auto")
     quantize: str = _setting("none", _quantize, "none, int8 or int4, for experts stored as floats")
     quantize_dense: str = _setting("none", _quantize, "the same for attention, dense layers and the output layer")
-    quantize_group_size: int | str = _setting("auto", _group, "a multiple of 32, channel, or auto (int4: 32, int8: 128)")
-    moe_backend: str = _setting("auto", _choice("auto", "triton", "torch"), "auto, triton, or torch (the slow reference)")
+    quantize_group_size: int | str = _setting(
+        "auto", group_size, "a multiple of 32, channel, or auto (int4: 32, int8: 128)"
+    )
+    moe_backend: str = _setting(
+        "auto", choice("auto", "triton", "torch"), "auto, triton, or torch (the slow reference)"
+    )
     max_context: int | str = _setting("auto", whole_number(1, 1 << 24, "auto"), "tokens in the KV cache, or auto")
     chunked_prefill_size: int | str = _setting("auto", whole_number(1, 65536, "auto"), "prompt tokens a pass, or auto")
     cuda_graph: bool = _setting(True, switch, "true or false: replay a decode step as one CUDA graph")
@@ -152,7 +157,9 @@ def _parse_yaml(text: str | bytes, origin: str) -> Any:
         raise ConfigError(f"{origin} is not plain text (at position {error.position}). Save it as UTF-8.") from None
     except yaml.MarkedYAMLError as error:
         line = error.problem_mark.line + 1 if error.problem_mark else 1
-        raise ConfigError(f"{origin}, line {line}: {error.problem}. Write `key: value`, and indent with spaces.") from None
+        raise ConfigError(
+            f"{origin}, line {line}: {error.problem}. Write `key: value`, and indent with spaces."
+        ) from None
     except yaml.YAMLError as error:
         raise ConfigError(f"{origin}: {one_line(error)}. Keep one of them.") from None
     except RecursionError:
@@ -184,7 +191,9 @@ def _read(path: Path) -> dict[str, Any]:
         raise ConfigError(f"{path} must hold lines of `key: value`, with a space after the colon.")
     settings = canonical_keys(document, [*SETTINGS, "version"], f" in {path}")
     if (version := settings.pop("version", str(VERSION))) != str(VERSION):
-        raise ConfigError(f"{path} has version {quoted(version)}, and this release reads {VERSION}. Upgrade hybrid-moe.")
+        raise ConfigError(
+            f"{path} has version {quoted(version)}, and this release reads {VERSION}. Upgrade hybrid-moe."
+        )
     return {key: value for key, value in settings.items() if value not in ("", "~", "null")}
 
 

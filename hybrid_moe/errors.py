@@ -23,7 +23,11 @@ quoted = _short.repr  # for users' values: bounded, with control characters esca
 
 
 def size(nbytes: float) -> str:
-    return f"{nbytes / 2**30:.1f} GiB" if abs(nbytes) >= 2**30 else f"{nbytes / 2**20:.{0 if nbytes >= 10 << 20 else 1}f} MiB"
+    return (
+        f"{nbytes / 2**30:.1f} GiB"
+        if abs(nbytes) >= 2**30
+        else f"{nbytes / 2**20:.{0 if nbytes >= 10 << 20 else 1}f} MiB"
+    )
 
 
 def suggest(word: str, choices: Iterable[str]) -> str:
@@ -34,4 +38,7 @@ def suggest(word: str, choices: Iterable[str]) -> str:
 
 def one_line(error: BaseException) -> str:
     """What a library said, to quote inside our own message."""
-    return " ".join("".join(c if c.isprintable() else " " for c in str(error)[:400]).split()).rstrip(".") or type(error).__name__
+    return (
+        " ".join("".join(c if c.isprintable() else " " for c in str(error)[:400]).split()).rstrip(".")
+        or type(error).__name__
+    )

@@ -7,7 +7,9 @@ import sys
 class _Stderr(logging.Handler):
     def emit(self, record: logging.LogRecord) -> None:
         if not logging.getLogger().handlers:
-            print(f"{'warning: ' * (record.levelno >= logging.WARNING)}{record.getMessage()}", file=sys.stderr, flush=True)
+            print(
+                f"{'warning: ' * (record.levelno >= logging.WARNING)}{record.getMessage()}", file=sys.stderr, flush=True
+            )
 
 
 def show_logs() -> None:

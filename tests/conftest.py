@@ -1,6 +1,40 @@
 import os
+import shutil
+from pathlib import Path
 
+import pytest
 import torch
 
 if not torch.cuda.is_available():
     os.environ["TRITON_INTERPRET"] = "1"  # read when kernels are defined
+os.environ["HF_HUB_OFFLINE"] = "1"
+torch.set_num_threads(1)  # its idle threads would spin against ours
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("gpu") and not torch.cuda.is_available():
+        pytest.skip("needs an NVIDIA GPU")
+
+
+@pytest.fixture(scope="session")
+def tiny(tmp_path_factory):
+    """A Qwen3-MoE checkpoint's folder, and the same model in transformers."""
+    from tests.checkpoints import write_checkpoint
+
+    folder = tmp_path_factory.mktemp("tiny")
+    return folder, write_checkpoint(folder)
+
+
+@pytest.fixture
+def folder(tiny, tmp_path):
+    """A copy to damage."""
+    return shutil.copytree(tiny[0], tmp_path / "model")
+
+
+@pytest.fixture(scope="session")
+def fixtures():
+    """Checkpoints that the real quantization libraries packed. They are kept outside the repository."""
+    path = Path(os.environ.get("HYBRID_MOE_FIXTURES") or Path(__file__).parents[2] / "shared/fixtures")
+    if not path.is_dir():
+        pytest.skip("set HYBRID_MOE_FIXTURES to a folder of reference checkpoints")
+    return path

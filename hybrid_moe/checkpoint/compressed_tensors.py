@@ -10,13 +10,17 @@ _RUNS = "hybrid-moe runs float checkpoints, and symmetric weight-only int4 and i
 
 
 def _refuse(what: str) -> CheckpointError:
-    return CheckpointError(f"This checkpoint uses {what}. {_RUNS}. Use one of those; `quantize` can shrink floats at load.")
+    return CheckpointError(
+        f"This checkpoint uses {what}. {_RUNS}. Use one of those; `quantize` can shrink floats at load."
+    )
 
 
 def _format(group: dict[str, Any], storage: Any) -> Format:
-    weights = {"type": "int", "num_bits": 8, "symmetric": True} | (group.get("weights") or {})
+    weights: dict[str, Any] = {"type": "int", "num_bits": 8, "symmetric": True} | (group.get("weights") or {})
     width = weights.get("group_size") or -1
-    strategy = weights.get("strategy") or ("group" if width > 0 else "channel" if weights.get("group_size") else "tensor")
+    strategy = weights.get("strategy") or (
+        "group" if width > 0 else "channel" if weights.get("group_size") else "tensor"
+    )
     if group.get("input_activations") or group.get("output_activations"):
         raise _refuse("quantized activations")
     if weights["type"] != "int" or weights["num_bits"] not in (4, 8):

@@ -34,7 +34,9 @@ class Inventory:
         if entry.shape != shape:
             raise CheckpointError(f"{name} has shape {list(entry.shape)}, but the config implies {list(shape)}. {_FIX}")
         if entry.dtype not in dtypes:
-            raise CheckpointError(f"{name} has type {entry.dtype}, but the config implies {' or '.join(dtypes)}. {_FIX}")
+            raise CheckpointError(
+                f"{name} has type {entry.dtype}, but the config implies {' or '.join(dtypes)}. {_FIX}"
+            )
         self._unclaimed.discard(name)
         return entry
 
@@ -55,5 +57,6 @@ class Inventory:
         if extra := sorted(name for name in self._unclaimed if not harmless.match(name)):
             others = f" and {len(extra) - 1} more tensors" if len(extra) > 1 else ""
             raise CheckpointError(
-                f"The checkpoint has {quoted(extra[0])}{others}, which its config of {layers} layers does not imply. {_FIX}"
+                f"The checkpoint has {quoted(extra[0])}{others}, which its config of {layers} layers does not imply. "
+                f"{_FIX}"
             )

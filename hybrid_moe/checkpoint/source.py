@@ -1,4 +1,4 @@
-"""Finds a checkpoint in a folder or on the Hub. Weights are fetched last, after all that can be checked without them."""
+"""Finds a checkpoint in a folder or on the Hub. Weights are fetched last, after every check that needs none."""
 
 import contextlib
 import dataclasses
@@ -61,7 +61,8 @@ class Folder:
             for shard, header in zip(self.shards, threads.map(self._header, self.shards), strict=True):
                 if repeated := header.keys() & found.keys():
                     raise CheckpointError(
-                        f"{quoted(min(repeated))} is in {shard} and in another shard. Remove the other checkpoint's files."
+                        f"{quoted(min(repeated))} is in {shard} and in another shard. Remove the other checkpoint's "
+                        "files."
                     )
                 found |= header
         return found
@@ -90,10 +91,13 @@ class Repository(Folder):
         except HybridMoeError:
             raise
         except hub_errors.GatedRepoError:
-            raise CheckpointError(f"{self.name} is gated. Accept its terms on the Hub, then run `hf auth login`.") from None
+            raise CheckpointError(
+                f"{self.name} is gated. Accept its terms on the Hub, then run `hf auth login`."
+            ) from None
         except hub_errors.RepositoryNotFoundError:
             raise CheckpointError(
-                f"{self.name} is neither a folder nor a model on the Hub. Check the name; if it is private, run `hf auth login`."
+                f"{self.name} is neither a folder nor a model on the Hub. Check the name; if it is private, run `hf "
+                "auth login`."
             ) from None
         except Exception as error:  # the Hub's client raises the types of whichever transport it uses
             raise CheckpointError(
@@ -147,7 +151,11 @@ def locate(model: str) -> Folder:
         if path.is_dir():
             return Folder(path)
         if path.exists():
-            raise CheckpointError(f"{model} is a file. Give the folder that holds config.json and the safetensors files.")
+            raise CheckpointError(
+                f"{model} is a file. Give the folder that holds config.json and the safetensors files."
+            )
     if not re.fullmatch(r"\w[\w.-]{0,95}/\w[\w.-]{0,95}", model):
-        raise CheckpointError(f"There is no folder {quoted(model)}. Give a checkpoint's folder, or a Hub id: owner/name.")
+        raise CheckpointError(
+            f"There is no folder {quoted(model)}. Give a checkpoint's folder, or a Hub id: owner/name."
+        )
     return _cached(model) or Repository(model)

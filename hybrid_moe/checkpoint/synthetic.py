@@ -1,10 +1,9 @@
-"""Checkpoints of real shapes with random weights, made as they are read, for machines that cannot hold the real ones."""
+"""Checkpoints of real shapes with random weights, made as they are read."""
 
 import functools
 import zlib
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any
 
 import numpy as np
 import torch
@@ -13,31 +12,7 @@ from hybrid_moe.checkpoint.compressed_tensors import Schemes
 from hybrid_moe.checkpoint.inventory import FLOATS, Inventory
 from hybrid_moe.checkpoint.shards import Entry
 
-
-def _shape(model_type: str, *sizes: int, **others: Any) -> dict[str, Any]:
-    names = "num_hidden_layers hidden_size num_attention_heads num_key_value_heads head_dim num_local_experts"
-    names += " num_experts_per_tok intermediate_size vocab_size"
-    return {"model_type": model_type, "max_position_embeddings": 40960, **dict(zip(names.split(), sizes, strict=True)), **others}
-
-
-SHAPES = {
-    "qwen3-30b-a3b": _shape("qwen3_moe", 48, 2048, 32, 4, 128, 128, 8, 6144, 151936, moe_intermediate_size=768, norm_topk_prob=True),
-    "qwen3-235b-a22b": _shape("qwen3_moe", 94, 4096, 64, 4, 128, 128, 8, 12288, 151936, moe_intermediate_size=1536, norm_topk_prob=True),
-    "mixtral-8x7b": _shape("mixtral", 32, 4096, 32, 8, 128, 8, 2, 14336, 32000),
-    "granite-1b-a400m": _shape("granitemoe", 24, 1024, 16, 8, 64, 32, 8, 512, 49155, tie_word_embeddings=True),
-}  # fmt: skip
 _POOL_VALUES = (1 << 22) + 7
-
-
-def quantization_config(bits: int, group: int) -> dict[str, Any]:
-    """Integers for every layer but the routers and the output layer, as published checkpoints have them."""
-    weights = {"num_bits": bits, "strategy": "group" if group else "channel", "group_size": group or None}
-    return {
-        "quant_method": "compressed-tensors",
-        "format": "pack-quantized",
-        "config_groups": {"all": {"targets": ["Linear"], "weights": weights}},
-        "ignore": ["lm_head", r"re:.*\.(gate|router\.layer)$"],
-    }
 
 
 @functools.cache

@@ -2,17 +2,24 @@
 
 from collections.abc import Callable, Container, Sequence
 
+from torch import Tensor
+
 from hybrid_moe.engine.runner import Runner
-from hybrid_moe.engine.sampling import Sampler
 
 
 def generate_ids(
-    runner: Runner, prompt: Sequence[int], limit: int, sample: Sampler, stops: Container[int], emit: Callable[[int], None]
+    runner: Runner,
+    prompt: Sequence[int],
+    limit: int,
+    sample: Callable[[Tensor], int],
+    stops: Container[int],
+    emit: Callable[[int], None],
 ) -> bool:
     """Emit up to `limit` tokens, each while the GPU works on the next. True if a stop token ended them."""
     logits = runner.prefill(prompt)
     for count in range(1, limit + 1):
-        token = sample(logits, runner.wait)
+        token = sample(logits)
+        runner.wait()
         if token in stops:
             return True
         if runner.device.type != "cuda":

@@ -12,13 +12,14 @@ from hybrid_moe.checkpoint.compressed_tensors import Schemes
 from hybrid_moe.checkpoint.inventory import Inventory
 from hybrid_moe.checkpoint.matrix import load_format
 from hybrid_moe.checkpoint.shards import read_json
-from hybrid_moe.checkpoint.source import Folder, locate
+from hybrid_moe.checkpoint.source import locate
 from hybrid_moe.checkpoint.synthetic import SyntheticInventory
 from hybrid_moe.config import Config, read_config
-from hybrid_moe.engine.model import Model, no_tokenizer
+from hybrid_moe.engine.model import Model
 from hybrid_moe.engine.report import describe
 from hybrid_moe.engine.runner import Runner
-from hybrid_moe.engine.text import read_text
+from hybrid_moe.engine.session import Session
+from hybrid_moe.engine.text import Prompt, read_text, required
 from hybrid_moe.errors import ConfigError, size
 from hybrid_moe.logs import show_logs
 from hybrid_moe.models.architecture import Architecture, read_architecture
@@ -49,7 +50,9 @@ def _start(
     config: Config, hardware: Hardware, architecture: Architecture, found: Inventory, download: Callable[[], None]
 ) -> Runner:
     spec, group = architecture.spec, config.quantize_group_size
-    blueprint = read_blueprint(found, spec, load_format(config.quantize, group), load_format(config.quantize_dense, group))
+    blueprint = read_blueprint(
+        found, spec, load_format(config.quantize, group), load_format(config.quantize_dense, group)
+    )
     needs = estimate_needs(spec, blueprint, hardware)
     plan = hardware.plan(config, needs)
     graph = config.cuda_graph and hardware.gpu and hardware.backend == "triton"
@@ -67,28 +70,25 @@ def _start(
             runner.prefill([0] * min(plan.context, 3))  # compiles what a short prompt needs
             runner.tokens.clear()
     except torch.OutOfMemoryError:
-        raise ConfigError("The GPU ran out of memory. Close other programs on it, or lower num_gpu_experts or max_context.") from None
+        raise ConfigError(
+            "The GPU ran out of memory. Close other programs on it, or lower num_gpu_experts or max_context."
+        ) from None
     weights = needs.dense + needs.embedding + plan.cpu_experts + plan.gpu_experts
     log.info("Loaded %s in %.1f s; ready in %.1f s", size(weights), loaded - start, time.perf_counter() - start)
     return runner
 
 
-def _locate(config: Config) -> tuple[Folder, dict[str, Any]]:
+def open_model(config: Config, first_prompt: Prompt | None = None) -> Session:
+    """A `first_prompt` is only encoded, so that a fault in it shows before the long load."""
     if not config.model:
         raise ConfigError("No model was given. Give a checkpoint's folder or Hub id, or set `model` in the config.")
-    source = locate(config.model)
-    return source, read_json(source.path / "config.json")
-
-
-def open_model(config: Config, for_text: bool = False) -> tuple[Model, Runner]:
-    hardware = choose_hardware(config)
-    source, raw = _locate(config)
+    hardware, source = choose_hardware(config), locate(config.model)
+    raw = read_json(source.path / "config.json")
     architecture, schemes = read_architecture(raw), Schemes(raw.get("quantization_config"))
     found, text = Inventory(source.tensors(), schemes), read_text(source.path, raw)
-    if for_text and text is None:
-        raise no_tokenizer(config.model)
-    runner = _start(config, hardware, architecture, found, source.download)
-    return Model(config.model, runner, text), runner
+    if first_prompt is not None:
+        required(text).encode(first_prompt)
+    return Session(_start(config, hardware, architecture, found, source.download), text)
 
 
 def open_synthetic(config: Config, raw: dict[str, Any]) -> Runner:
@@ -105,4 +105,4 @@ def load(
     `config` is the path of a YAML file. Each of its keys is also a keyword here, and a keyword wins.
     """
     show_logs()
-    return open_model(read_config(config, model=model, **settings))[0]
+    return Model(open_model(read_config(config, model=model, **settings)))

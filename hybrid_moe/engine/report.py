@@ -10,20 +10,32 @@ from hybrid_moe.placement.budget import Needs, Plan
 
 
 def _experts(counts: list[int], nbytes: int) -> str:
-    each = f"{counts[0]} experts a layer" if len(set(counts)) == 1 else f"{sum(counts)} experts, {min(counts)} to {max(counts)} a layer"
+    each = (
+        f"{counts[0]} experts a layer"
+        if len(set(counts)) == 1
+        else f"{sum(counts)} experts, {min(counts)} to {max(counts)} a layer"
+    )
     return f"{each} ({size(nbytes)})" if nbytes else "no experts"
 
 
 def describe(spec: Spec, blueprint: Blueprint, hardware: Hardware, needs: Needs, plan: Plan, graph: bool) -> list[str]:
     formats = {str(m.kept): None for w in blueprint.layers if w.router for m in (w.experts[0].up, w.experts[0].down)}
     counts = [len(ids) for ids in plan.on_gpu.values()]
-    dense = f"dense weights ({size(needs.dense)}), KV cache of {plan.context} tokens ({size(plan.context * needs.kv_per_token)})"
-    ram = f"{_experts([spec.experts - count for count in counts], plan.cpu_experts)}, embeddings ({size(needs.embedding)})"
+    cache = f"KV cache of {plan.context} tokens ({size(plan.context * needs.kv_per_token)})"
+    dense = f"dense weights ({size(needs.dense)}), {cache}"
+    ram = _experts([spec.experts - count for count in counts], plan.cpu_experts)
+    ram += f", embeddings ({size(needs.embedding)})"
     workers = f"{hardware.isa.name} kernels on {hardware.threads} thread{'s' * (hardware.threads > 1)}"
     workers += f" in {hardware.nodes} NUMA nodes" * (hardware.nodes > 1)
-    model = f"{spec.family}: {spec.depth} layers of {spec.experts} experts, top {spec.top_k}, in {' and '.join(formats)}"
+    model = (
+        f"{spec.family}: {spec.depth} layers of {spec.experts} experts, top {spec.top_k}, in {' and '.join(formats)}"
+    )
     if hardware.backend == "cpu":
         return [model, f"CPU: {ram}, {dense}; {workers}", "GPU: not used"]
     name = torch.cuda.get_device_name(hardware.device) if hardware.gpu else "played by the CPU"
-    kernels = "the slow PyTorch reference" if hardware.backend == "torch" else f"Triton kernels, {'with' if graph else 'no'} CUDA graph"
+    kernels = (
+        "the slow PyTorch reference"
+        if hardware.backend == "torch"
+        else f"Triton kernels, {'with' if graph else 'no'} CUDA graph"
+    )
     return [model, f"GPU, {name}: {_experts(counts, plan.gpu_experts)}, {dense}; {kernels}", f"CPU: {ram}; {workers}"]

@@ -10,6 +10,7 @@ from transformers import AutoTokenizer
 from hybrid_moe.checkpoint.shards import read_json
 from hybrid_moe.checkpoint.source import TOKENIZER_FILES
 from hybrid_moe.errors import CheckpointError, ConfigError, one_line, quoted
+from hybrid_moe.options import SAMPLING
 
 MAX_CHARACTERS = 16 << 20
 
@@ -24,16 +25,19 @@ class Text:
         try:
             self._tokenizer = AutoTokenizer.from_pretrained(folder, trust_remote_code=False, local_files_only=True)
         except Exception as error:  # tokenizers raises plain Exception
-            raise CheckpointError(f"The tokenizer in {folder} does not load: {one_line(error)}. Download it again.") from None
+            raise CheckpointError(
+                f"The tokenizer in {folder} does not load: {one_line(error)}. Download it again."
+            ) from None
         self._tokenizer.model_max_length = 1 << 40  # the model checks lengths itself
         path = folder / "generation_config.json"
         given = {key: value for key, value in (read_json(path) if path.exists() else {}).items() if value is not None}
         ends = given.get("eos_token_id", config.get("eos_token_id"))
         ends = [*(ends if isinstance(ends, list) else [ends]), self._tokenizer.eos_token_id]
         self.stops = frozenset(token for token in ends if isinstance(token, int))
-        self.sampling = {"temperature": 0, "top_k": 0, "top_p": 1}
-        if given.get("do_sample"):  # with the defaults of transformers
-            self.sampling = {key: given.get(key, usual) for key, usual in (("temperature", 1), ("top_k", 50), ("top_p", 1))}
+        usual = {"temperature": 1, "top_k": 50, "top_p": 1}  # as in transformers
+        self.sampling = {key: SAMPLING[key](f"{key} in {path}", given.get(key, value)) for key, value in usual.items()}
+        if not given.get("do_sample"):
+            self.sampling["temperature"] = 0
 
     def _render(self, messages: Any) -> str:
         shaped = isinstance(messages, list | tuple) and all(
@@ -41,7 +45,9 @@ class Text:
             for message in messages
         )
         if not shaped or not messages:
-            raise ConfigError(f'A prompt is text, or a list such as [{{"role": "user", "content": "Hi"}}], not {quoted(messages)}.')
+            raise ConfigError(
+                f'A prompt is text, or a list such as [{{"role": "user", "content": "Hi"}}], not {quoted(messages)}.'
+            )
         if not self._tokenizer.chat_template:
             raise CheckpointError("This checkpoint has no chat template. Give plain text, or use its instruct version.")
         try:
@@ -52,11 +58,15 @@ class Text:
     def encode(self, prompt: Prompt) -> list[int]:
         text = prompt if isinstance(prompt, str) else self._render(prompt)
         if len(text) > MAX_CHARACTERS:
-            raise ConfigError(f"The prompt has {len(text):,} characters, and the limit is {MAX_CHARACTERS:,}. Shorten it.")
+            raise ConfigError(
+                f"The prompt has {len(text):,} characters, and the limit is {MAX_CHARACTERS:,}. Shorten it."
+            )
         try:
             text.encode()
         except UnicodeEncodeError as error:
-            raise ConfigError(f"The prompt is not valid UTF-8 at character {error.start}. Convert it to UTF-8.") from None
+            raise ConfigError(
+                f"The prompt is not valid UTF-8 at character {error.start}. Convert it to UTF-8."
+            ) from None
         ids = self._tokenizer.encode(text, add_special_tokens=isinstance(prompt, str))
         if not ids:
             raise ConfigError("The prompt is empty. Give some text.")
@@ -68,6 +78,14 @@ class Text:
 
 def read_text(folder: Path, config: Mapping[str, Any]) -> Text | None:
     return Text(folder, config) if any((folder / name).exists() for name in TOKENIZER_FILES) else None
+
+
+def required(text: Text | None) -> Text:
+    if text is None:
+        raise CheckpointError(
+            "This checkpoint has no tokenizer, so it cannot read text. Add its tokenizer.json to its folder."
+        )
+    return text
 
 
 class TextStream:

@@ -43,7 +43,9 @@ def _read(raw: dict[str, Any]) -> Architecture:
             f"each head does not run. Use one of {', '.join(_ROPE_TYPES)}, on whole heads."
         )
     if rope["rope_type"] == "default":
-        return Architecture(spec, 1 / rope["rope_theta"] ** (torch.arange(0, spec.head_dim, 2).float() / spec.head_dim), 1)
+        return Architecture(
+            spec, 1 / rope["rope_theta"] ** (torch.arange(0, spec.head_dim, 2).float() / spec.head_dim), 1
+        )
     if rope["rope_type"] == "yarn":  # its users set a factor, and leave max_position_embeddings as it was
         reach = int((rope.get("factor") or 1) * rope["original_max_position_embeddings"])
         spec = replace(spec, context_limit=max(spec.context_limit, reach))

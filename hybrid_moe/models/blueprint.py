@@ -60,12 +60,17 @@ def _experts(found: Inventory, spec: Spec, layer: str) -> tuple[Matrix, list[Exp
         if found.has(f"{block}.{gate_up}") or found.has(f"{block}.{down}"):
             both = found.take(f"{block}.{gate_up}", (spec.experts, 2 * inner, hidden))
             downs = found.take(f"{block}.{down}", (spec.experts, hidden, inner))
-            parts = ((both.item(e).rows(0, inner), both.item(e).rows(inner, inner), downs.item(e)) for e in range(spec.experts))
+            parts = (
+                (both.item(e).rows(0, inner), both.item(e).rows(inner, inner), downs.item(e))
+                for e in range(spec.experts)
+            )
             return router, [Expert(*map(float_matrix, entries)) for entries in parts]
     return router, [_mlp(found, f"{block}.experts.{e}", own.projections, hidden, inner) for e in range(spec.experts)]
 
 
-def _layer(found: Inventory, spec: Spec, index: int, expert_format: Format | None, dense_format: Format | None) -> LayerWeights:
+def _layer(
+    found: Inventory, spec: Spec, index: int, expert_format: Format | None, dense_format: Format | None
+) -> LayerWeights:
     prefix, queries, keys = f"model.layers.{index}", spec.heads * spec.head_dim, spec.kv_heads * spec.head_dim
 
     def projection(name: str, outputs: int, inputs: int) -> Projection:
@@ -90,7 +95,9 @@ def _layer(found: Inventory, spec: Spec, index: int, expert_format: Format | Non
     return LayerWeights(
         attention_norm=found.take(f"{prefix}.input_layernorm.weight", (spec.hidden,)),
         qkv=qkv,
-        qk_norms=tuple(found.take(f"{prefix}.self_attn.{x}_norm.weight", (spec.head_dim,)) for x in "qk" if spec.qk_norm),
+        qk_norms=tuple(
+            found.take(f"{prefix}.self_attn.{x}_norm.weight", (spec.head_dim,)) for x in "qk" if spec.qk_norm
+        ),
         output=projection("o", spec.hidden, queries),
         moe_norm=found.take(f"{prefix}.post_attention_layernorm.weight", (spec.hidden,)),
         router=router,
@@ -98,10 +105,14 @@ def _layer(found: Inventory, spec: Spec, index: int, expert_format: Format | Non
     )
 
 
-def read_blueprint(found: Inventory, spec: Spec, expert_format: Format | None, dense_format: Format | None) -> Blueprint:
+def read_blueprint(
+    found: Inventory, spec: Spec, expert_format: Format | None, dense_format: Format | None
+) -> Blueprint:
     """The two formats are those to quantize floats to."""
     only_head = spec.tied and found.has("lm_head.weight") and not found.has_under("model.embed_tokens")
-    embedding = found.take("lm_head.weight" if only_head else "model.embed_tokens.weight", (spec.vocabulary, spec.hidden))
+    embedding = found.take(
+        "lm_head.weight" if only_head else "model.embed_tokens.weight", (spec.vocabulary, spec.hidden)
+    )
     layers = tuple(_layer(found, spec, index, expert_format, dense_format) for index in range(spec.depth))
     tied = spec.tied and not found.has_under("lm_head")
     head = float_matrix(embedding) if tied else found.matrix("lm_head", spec.vocabulary, spec.hidden)

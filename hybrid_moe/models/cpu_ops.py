@@ -40,7 +40,9 @@ class CpuOps(Ops):
 
     def add_norm(self, residual: Tensor, delta: Tensor | None, weight: Tensor) -> Tensor:
         out, spec, change = torch.empty_like(residual), self.spec, None if delta is None else delta.numpy()
-        self.pool.launch([rows.add_norm(residual.numpy(), change, spec.residual_scale, weight.numpy(), spec.epsilon, out.numpy())])
+        self.pool.launch(
+            [rows.add_norm(residual.numpy(), change, spec.residual_scale, weight.numpy(), spec.epsilon, out.numpy())]
+        )
         return out
 
     def attention(self, qkv: Tensor, cache: Tensor, rope: Tensor, norms: list[Tensor], batch: Batch) -> Tensor:
@@ -49,6 +51,8 @@ class CpuOps(Ops):
         tensors = {"qkv": qkv, "out": out, "cache": cache, "rope": rope} | batch._asdict()
         tensors |= dict(zip(("q_norm", "k_norm"), norms, strict=False))
         arrays = {name: tensor.numpy() for name, tensor in tensors.items() if name != "decoding"}
-        settings = spec.heads, spec.kv_heads, spec.attention_scale, spec.window, spec.epsilon
-        self.pool.launch(attention.attention(self.pool, *settings, **arrays))
+        scale, window = spec.attention_scale, spec.window
+        self.pool.launch(
+            attention.attention(self.pool, spec.heads, spec.kv_heads, scale, window, spec.epsilon, **arrays)
+        )
         return out

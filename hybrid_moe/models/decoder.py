@@ -35,7 +35,9 @@ class Layer:
 
     def _load(self) -> None:
         ops, weights, spec = self.ops, self._weights, self.ops.spec
-        self.attention_norm, self.moe_norm = (_vector(e, ops.device) for e in (weights.attention_norm, weights.moe_norm))
+        self.attention_norm, self.moe_norm = (
+            _vector(e, ops.device) for e in (weights.attention_norm, weights.moe_norm)
+        )
         self.qk_norms = [_vector(entry, ops.device) for entry in weights.qk_norms]
         self.qkv, self.output = [ops.linear(projection) for projection in weights.qkv], ops.linear(weights.output)
         if weights.router:
@@ -56,7 +58,9 @@ class Layer:
 
 
 class Decoder:
-    def __init__(self, architecture: Architecture, blueprint: Blueprint, plan: Plan, ops: Ops, backend: Backend) -> None:
+    def __init__(
+        self, architecture: Architecture, blueprint: Blueprint, plan: Plan, ops: Ops, backend: Backend
+    ) -> None:
         self.spec, self.ops, self.backend = architecture.spec, ops, backend
         self.rope = architecture.rope(plan.context).to(ops.device)
         self.norm = _vector(blueprint.norm, ops.device) * self.spec.logits_scale

@@ -16,7 +16,11 @@ def estimate_needs(spec: Spec, blueprint: Blueprint, hardware: Hardware) -> Need
         dense += sum(projection.layout.nbytes for projection in (*layer.qkv, layer.output))
         dense += 4 * spec.experts * spec.hidden if layer.router else layer.experts[0].layout.nbytes
 
-    kv = page_bytes(spec.kv_heads, spec.head_dim) // PAGE if hardware.backend == "cpu" else 2 * spec.kv_heads * spec.head_dim * width
+    kv = (
+        page_bytes(spec.kv_heads, spec.head_dim) // PAGE
+        if hardware.backend == "cpu"
+        else 2 * spec.kv_heads * spec.head_dim * width
+    )
     inner = max(spec.top_k * spec.inner, spec.dense_inner if spec.dense_layers else 0)
     attention = 2 * (spec.heads + spec.kv_heads) * spec.head_dim
     largest = max(layer.expert_bytes for layer in routed.values())
@@ -27,7 +31,8 @@ def estimate_needs(spec: Spec, blueprint: Blueprint, hardware: Hardware) -> Need
         dense=dense,
         embedding=blueprint.embedding.nbytes,
         kv_per_token=spec.depth * kv + 4 * spec.head_dim,
-        scratch_per_token=4 * (spec.hidden + spec.experts) + width * ((4 + spec.top_k) * spec.hidden + inner + attention),
+        scratch_per_token=4 * (spec.hidden + spec.experts)
+        + width * ((4 + spec.top_k) * spec.hidden + inner + attention),
         ring=groups * size * largest,
         context_limit=spec.context_limit,
     )

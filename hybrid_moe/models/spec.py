@@ -9,8 +9,21 @@ from hybrid_moe.config import MAX_EXPERTS, MAX_LAYERS, MAX_TOP_K
 from hybrid_moe.errors import CheckpointError, quoted
 
 NO_WINDOW = 1 << 30
-_LIMITS = {"depth": MAX_LAYERS, "experts": MAX_EXPERTS, "top_k": MAX_TOP_K, "head_dim": 256, "heads": 1024, "kv_heads": 1024}
-_LIMITS |= {"hidden": MAX_INPUTS, "inner": MAX_INPUTS, "vocabulary": 1 << 22, "context_limit": 1 << 30, "window": 1 << 30}
+_LIMITS = {
+    "depth": MAX_LAYERS,
+    "experts": MAX_EXPERTS,
+    "top_k": MAX_TOP_K,
+    "head_dim": 256,
+    "heads": 1024,
+    "kv_heads": 1024,
+}
+_LIMITS |= {
+    "hidden": MAX_INPUTS,
+    "inner": MAX_INPUTS,
+    "vocabulary": 1 << 22,
+    "context_limit": 1 << 30,
+    "window": 1 << 30,
+}
 
 
 class Names(NamedTuple):
@@ -58,7 +71,8 @@ class Spec:
             raise CheckpointError(f"config.json picks {self.top_k} of only {self.experts} experts. {fix}")
         if self.heads % self.kv_heads or self.heads // self.kv_heads > 64 or self.head_dim % 2:
             raise CheckpointError(
-                f"{self.heads} heads of size {self.head_dim} on {self.kv_heads} key-value heads cannot run: a key-value "
+                f"{self.heads} heads of size {self.head_dim} on {self.kv_heads} key-value heads cannot run: a "
+                "key-value "
                 f"head serves 1 to 64 whole heads, of an even size. {fix}"
             )
         scales = self.epsilon, self.attention_scale, self.embedding_scale, self.residual_scale, self.logits_scale

@@ -42,6 +42,8 @@ class TorchOps(Ops):
             keys, values = cache[pages].permute(2, 1, 0, 3, 4).flatten(2, 3).float()
             age = positions - torch.arange(keys.shape[1], device=self.device)
             queries, visible = q[first : first + count].transpose(0, 1), (age >= 0) & (age < spec.window)
-            found = scaled_dot_product_attention(queries, keys, values, visible, scale=spec.attention_scale, enable_gqa=True)
+            found = scaled_dot_product_attention(
+                queries, keys, values, visible, scale=spec.attention_scale, enable_gqa=True
+            )
             out[first : first + count] = found.transpose(0, 1)
         return out.flatten(1)

@@ -37,7 +37,9 @@ class Handoff:
         )
         self._jobs = {layer: Job(layer.cpu.stages(*(part.numpy() for part in self.mailbox))) for layer in layers}
         on_device = (torch.zeros(1, dtype=torch.int64, device=device) for _ in range(2))
-        self._flags = handoff.Flags(word(scheduler.BELL), word(scheduler.DONE), pinned(1, dtype=torch.int64), *on_device)
+        self._flags = handoff.Flags(
+            word(scheduler.BELL), word(scheduler.DONE), pinned(1, dtype=torch.int64), *on_device
+        )
         self._failed = self._flags.failed.numpy()
         self._sent = torch.cuda.Event() if device.type == "cuda" else None
         self.flags_work = self._test(layers[0], top_k)
@@ -73,7 +75,14 @@ class Handoff:
         self.pool.submit(self._jobs[layer])
 
     def receive(
-        self, layer: Split, results: Tensor | None, ids: Tensor, weights: Tensor, table: Tensor, out: Tensor, by_flags: bool
+        self,
+        layer: Split,
+        results: Tensor | None,
+        ids: Tensor,
+        weights: Tensor,
+        table: Tensor,
+        out: Tensor,
+        by_flags: bool,
     ) -> None:
         """Sum the CPU's reply and the GPU's results."""
         if by_flags:

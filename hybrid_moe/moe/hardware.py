@@ -103,5 +103,7 @@ def choose_hardware(config: Config) -> Hardware:
         log.warning("cpu_threads is %d, but %d physical cores are usable: auto is probably faster", threads, cores)
     nodes = config.numa_nodes if isinstance(config.numa_nodes, int) else min(threads, len(topology.cores_by_node()))
     if nodes > threads:
-        raise ConfigError(f"numa_nodes: {nodes} is more than the {threads} CPU threads. Use {threads} or fewer, or auto.")
+        raise ConfigError(
+            f"numa_nodes: {nodes} is more than the {threads} CPU threads. Use {threads} or fewer, or auto."
+        )
     return Hardware(device, backend, _isa(config.cpu_isa), threads, nodes)

@@ -34,11 +34,25 @@ _turn = threading.Lock()
 
 def _entry(name: str, tensor: Any, **shape: int) -> Entry:
     """A size of -1 takes any."""
-    fits = isinstance(tensor, Tensor) and tensor.ndim == len(shape) and str(tensor.dtype)[6:] in FLOATS and not tensor.is_meta
-    if not fits or any(want not in (-1, found) or not 0 < found <= MAX_INPUTS for want, found in zip(shape.values(), tensor.shape, strict=True)):
+    fits = (
+        isinstance(tensor, Tensor)
+        and tensor.ndim == len(shape)
+        and str(tensor.dtype)[6:] in FLOATS
+        and not tensor.is_meta
+    )
+    if not fits or any(
+        want not in (-1, found) or not 0 < found <= MAX_INPUTS
+        for want, found in zip(shape.values(), tensor.shape, strict=True)
+    ):
         wanted = ", ".join(key if size < 0 else f"{key}={size}" for key, size in shape.items())
-        found = f"{tensor.dtype} {list(tensor.shape)} on {tensor.device}" if isinstance(tensor, Tensor) else type(tensor).__name__
-        raise ConfigError(f"{name} must be a 16-bit or 32-bit float tensor [{wanted}] of sizes 1 to {MAX_INPUTS}, not {found}.")
+        found = (
+            f"{tensor.dtype} {list(tensor.shape)} on {tensor.device}"
+            if isinstance(tensor, Tensor)
+            else type(tensor).__name__
+        )
+        raise ConfigError(
+            f"{name} must be a 16-bit or 32-bit float tensor [{wanted}] of sizes 1 to {MAX_INPUTS}, not {found}."
+        )
     return in_memory(tensor)
 
 
@@ -54,7 +68,15 @@ class MoELayer(torch.nn.Module):
     """
 
     def __init__(
-        self, router: Tensor, gate: Tensor, up: Tensor, down: Tensor, *, top_k: int, renormalize: bool = True, **settings: Any
+        self,
+        router: Tensor,
+        gate: Tensor,
+        up: Tensor,
+        down: Tensor,
+        *,
+        top_k: int,
+        renormalize: bool = True,
+        **settings: Any,
     ) -> None:
         super().__init__()
         show_logs()
@@ -66,8 +88,14 @@ class MoELayer(torch.nn.Module):
         downs = _entry("down", down, experts=count, hidden=self._hidden, inner=gates.shape[1])
         if gates.dtype != ups.dtype:
             raise ConfigError(f"gate is {gates.dtype} and up is {ups.dtype}. Give both the same type.")
-        top_k, form = whole_number(1, min(count, MAX_TOP_K))("top_k", top_k), load_format(config.quantize, config.quantize_group_size)
-        experts = [Expert(*(float_matrix(stack.item(e)) for stack in (gates, ups, downs))).quantized(form) for e in range(count)]
+        top_k, form = (
+            whole_number(1, min(count, MAX_TOP_K))("top_k", top_k),
+            load_format(config.quantize, config.quantize_group_size),
+        )
+        experts = [
+            Expert(*(float_matrix(stack.item(e)) for stack in (gates, ups, downs))).quantized(form)
+            for e in range(count)
+        ]
 
         hardware = choose_hardware(config)
         on_gpu = hardware.plan(config, _needs(experts[0].layout, count, top_k)).on_gpu[0]
@@ -89,7 +117,9 @@ class MoELayer(torch.nn.Module):
         with _turn, torch.autocast(backend.device.type, enabled=False):
             try:
                 backend.pool.wake()
-                parts = [backend.run(self._experts, part, *self._route(part)) for part in rows.split(_CHUNK) if len(part)]
+                parts = [
+                    backend.run(self._experts, part, *self._route(part)) for part in rows.split(_CHUNK) if len(part)
+                ]
             finally:
                 backend.wait()
         return (parts[0] if len(parts) == 1 else torch.cat(parts or [rows])).to(x).view(x.shape)

@@ -39,7 +39,9 @@ class Streamer:
         self._tables = torch.empty_like(self._host_tables, device=link.device)
         self._sources = {layer: [(torch.from_numpy(m), runs) for m, runs in layer.cpu.slices] for layer in layers}
         if not pin(self, [memory for layer in layers for memory, _ in layer.cpu.slices]):
-            log.warning("The system refused to page-lock all experts: long prompts pass through a staging buffer, slower")
+            log.warning(
+                "The system refused to page-lock all experts: long prompts pass through a staging buffer, slower"
+            )
         self.costs = self._calibrate(layers)
 
     def _fill(self, group: _Group, layer: Split, experts: np.ndarray) -> Tensor:

@@ -48,7 +48,9 @@ class TritonBackend(Backend):
             return None
         inner, results = (x.new_empty(ids.numel(), width) for width in (layer.layout.inner, layer.layout.hidden))
         picks = ids if len(x) == 1 else routing.sort(ids, layer.count)
-        matmul.experts(layer.layout, matmul.Slots(layer.slots, layer.table, len(layer.on_gpu)), x, picks, inner, results)
+        matmul.experts(
+            layer.layout, matmul.Slots(layer.slots, layer.table, len(layer.on_gpu)), x, picks, inner, results
+        )
         return results
 
     def wait(self) -> None:

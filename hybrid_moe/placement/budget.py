@@ -49,7 +49,9 @@ def _shares(config: Config, needs: Needs) -> dict[int, Share]:
     for index, (experts, _) in needs.layers.items():
         share, where = config.layers.get(index, config.num_gpu_experts), f"layers: {index}: " * (index in config.layers)
         if isinstance(share, int) and share > experts:
-            raise ConfigError(f"{where}num_gpu_experts: {share} is more than a layer has. Use 0 to {experts}, all or auto.")
+            raise ConfigError(
+                f"{where}num_gpu_experts: {share} is more than a layer has. Use 0 to {experts}, all or auto."
+            )
         if isinstance(share, tuple) and share and share[-1] >= experts:
             raise ConfigError(f"{where}gpu_experts: there is no expert {share[-1]}. Use ids from 0 to {experts - 1}.")
         count = experts if share == "all" else share
@@ -60,7 +62,9 @@ def _shares(config: Config, needs: Needs) -> dict[int, Share]:
 def _context(config: Config, needs: Needs, room: float) -> int:
     if isinstance(config.max_context, int):
         if config.max_context > needs.context_limit:
-            raise ConfigError(f"max_context: {config.max_context} is past this model's limit. Use {needs.context_limit} or less.")
+            raise ConfigError(
+                f"max_context: {config.max_context} is past this model's limit. Use {needs.context_limit} or less."
+            )
         return config.max_context
     context = min(DEFAULT_CONTEXT, needs.context_limit)
     while context > _LEAST_CONTEXT and context * needs.kv_per_token > room:
@@ -87,7 +91,9 @@ def _fill(needs: Needs, shares: Mapping[int, Share], room: float) -> dict[int, t
         for index in counts:
             if counts[index] < needs.layers[index].experts and needs.layers[index].expert_bytes <= room:
                 counts[index], room = counts[index] + 1, room - needs.layers[index].expert_bytes
-    return {index: share if isinstance(share, tuple) else tuple(range(counts[index])) for index, share in shares.items()}
+    return {
+        index: share if isinstance(share, tuple) else tuple(range(counts[index])) for index, share in shares.items()
+    }
 
 
 def _plan(needs: Needs, on_gpu: Mapping[int, tuple[int, ...]], context: int, chunk: int) -> Plan:
@@ -116,7 +122,8 @@ def plan_for_gpu(config: Config, needs: Needs, free: int, ram: int) -> Plan:
     room -= chunk * needs.scratch_per_token
     if room < 0:
         raise ConfigError(
-            f"Dense weights ({size(needs.dense)}), a KV cache of {context} tokens ({size(context * needs.kv_per_token)}) "
+            f"Dense weights ({size(needs.dense)}), a KV cache of {context} tokens "
+            f"({size(context * needs.kv_per_token)}) "
             f"and scratch need {size(free - room)} of GPU memory, and {size(free)} is free. "
             "Use --quantize-dense int8, a lower --max-context or --chunked-prefill-size, or --device cpu."
         )
@@ -139,5 +146,7 @@ def plan_for_cpu(config: Config, needs: Needs, ram: int, stand_in: bool) -> Plan
     room = ram - _RAM_MARGIN - weights
     context = _context(config, needs, room / 2)
     chunk = _chunk(config, needs, context, _CPU_CHUNK, room / 4)
-    _check_ram(config, weights + context * needs.kv_per_token + chunk * needs.scratch_per_token, ram, "a lower --max-context")
+    _check_ram(
+        config, weights + context * needs.kv_per_token + chunk * needs.scratch_per_token, ram, "a lower --max-context"
+    )
     return _plan(needs, on_gpu, context, chunk)

@@ -16,7 +16,8 @@ import sys
 from cpu_kernels import dot, isa, tiles
 chosen = isa.ISAS[sys.argv[1]]
 for element in ("int4", "int8", "bfloat16"):
-    kernel = tiles.microkernel(element, "bfloat16", chosen) if chosen.tiles else dot.microkernels(element, "bfloat16", chosen)[1]
+    types = element, "bfloat16", chosen
+    kernel = tiles.microkernel(*types) if chosen.tiles else dot.microkernels(*types)[1]
     assert kernel.address
 """
 

@@ -1,0 +1,5 @@
+import sys
+
+from hybrid_moe.cli import main
+
+sys.exit(main())

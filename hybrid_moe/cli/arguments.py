@@ -1,0 +1,49 @@
+"""Flags that several commands share."""
+
+import argparse
+import re
+from typing import Any
+
+from hybrid_moe.config import ALIASES, SETTINGS, Config, read_config
+from hybrid_moe.options import DEFAULT_NEW_TOKENS, SAMPLING
+
+
+def _flag(key: str) -> str:
+    return "--" + key.replace("_", "-")
+
+
+def respell(word: str) -> str:
+    """--Num_GPU_experts=8 is --num-gpu-experts=8."""
+    return re.sub(r"^--[\w-]+(?==|$)", lambda flag: flag[0].lower().replace("_", "-"), word)
+
+
+def add_settings(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("checkpoint", nargs="?", metavar="MODEL", help=SETTINGS["model"]["help"])
+    group = parser.add_argument_group("settings", "Each is also a key of the YAML file, and a flag wins.")
+    group.add_argument("--config", metavar="FILE", help="a YAML file of settings")
+    for key, setting in SETTINGS.items():
+        aliases = [_flag(alias) for alias, name in ALIASES.items() if name == key]
+        group.add_argument(_flag(key), *aliases, metavar="X", help=setting["help"])
+
+
+def settings(arguments: argparse.Namespace) -> Config:
+    given = {key: getattr(arguments, key) for key in SETTINGS}
+    return read_config(arguments.config, **given | {"model": given["model"] or arguments.checkpoint})
+
+
+def add_sampling(parser: argparse.ArgumentParser, new_tokens: int = DEFAULT_NEW_TOKENS) -> None:
+    group = parser.add_argument_group("sampling", "The defaults come from the checkpoint's generation_config.json.")
+    group.add_argument("--max-new-tokens", metavar="N", default=new_tokens, help=f"default {new_tokens}")
+    group.add_argument("--temperature", metavar="X", help="0 takes the likeliest token")
+    group.add_argument("--top-k", metavar="N", help="sample from the N likeliest tokens; 0 for all")
+    group.add_argument("--top-p", metavar="X", help="sample from the likeliest tokens that sum to X")
+    group.add_argument("--seed", metavar="N", help="makes sampling repeatable")
+
+
+def sampling(arguments: argparse.Namespace) -> dict[str, Any]:
+    return {key: parse(key, value) for key, parse in SAMPLING.items() if (value := getattr(arguments, key)) is not None}
+
+
+def show(text: str) -> None:
+    """Print a model's text at once, without the control characters that could drive a terminal."""
+    print(re.sub(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]", "", text), end="", flush=True)

@@ -1,0 +1,61 @@
+"""Say what this machine offers, what is missing, and whether the kernels give right answers on it."""
+
+import argparse
+import importlib.metadata
+import platform
+
+from hybrid_moe.errors import HybridMoeError, size
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    """There are none."""
+
+
+def _describe() -> None:
+    import torch
+
+    from cpu_kernels import isa, jit, topology
+    from hybrid_moe.moe.hardware import why_no_gpu, why_no_triton
+
+    versions = ", ".join(f"{name} {importlib.metadata.version(name)}" for name in ("torch", "numba", "transformers"))
+    print(f"Python {platform.python_version()} on {platform.system()} {platform.machine()}; {versions}")
+    print(f"CPU: {topology.usable_cores()} usable physical cores; NUMA nodes: {len(topology.cores_by_node())}")
+    for name, found in isa.ISAS.items():
+        print(f"  {name}: {isa.why_unsupported(found) or 'available'}")
+    pages = (
+        "on"
+        if topology.huge_pages()
+        else "off; write madvise to /sys/kernel/mm/transparent_hugepage/enabled for more speed"
+    )
+    print(f"RAM: {size(topology.available_ram())} available; huge pages are {pages}")
+    if reason := why_no_gpu():
+        print(f"GPU: none, since {reason}. Models run on the CPU alone")
+    else:
+        free, total = torch.cuda.mem_get_info()
+        print(f"GPU: {torch.cuda.get_device_name()}, {size(free)} free of {size(total)}")
+        print(f"  Triton kernels: {why_no_triton(torch.device('cuda')) or 'available'}")
+    print(f"Compiled CPU kernels: {jit.cache_folder()}", flush=True)
+
+
+def run(arguments: argparse.Namespace) -> None:
+    _describe()
+    import torch
+
+    from hybrid_moe.moe import reference
+    from hybrid_moe.moe.hardware import why_no_gpu
+    from hybrid_moe.moe.layer import MoELayer
+
+    rng = torch.Generator().manual_seed(0)
+    router, gate, up, down = (
+        (torch.randn(shape, generator=rng) / 16).bfloat16() for shape in [(4, 256), *[(4, 256, 256)] * 3]
+    )
+    x = torch.randn(24, 256, generator=rng).bfloat16().float()
+    layer = MoELayer(router, gate, up, down, top_k=4, num_gpu_experts=0 if why_no_gpu() else 2)
+    picks = reference.route(x @ router.float().T, 4, renormalize=True)
+    expected = reference.routed_experts(x, *picks, lambda e: (gate[e].float(), up[e].float(), down[e].float()))
+    error = float((layer(x) - expected).norm() / expected.norm())
+    if not error < 0.02:
+        raise HybridMoeError(
+            f"A small layer differs from PyTorch by {error:.1%}. Please report this, with the lines above."
+        )
+    print(f"Self-test: passed; a small layer is within {error:.2%} of PyTorch")

@@ -1,0 +1,110 @@
+"""Times prefill and decode, and compares the CPU experts with a plain read of the RAM."""
+
+import time
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from cpu_kernels import topology
+from cpu_kernels.bandwidth import read_bandwidth
+from cpu_kernels.memory import allocate
+from hybrid_moe.engine.generation import generate_ids
+from hybrid_moe.engine.runner import Runner
+from hybrid_moe.engine.sampling import Sampler
+from hybrid_moe.moe.backend import Router
+
+_READ_BYTES = 2 << 30
+
+
+@dataclass(frozen=True)
+class Decode:
+    """Means for one token."""
+
+    seconds: float
+    cpu_expert_seconds: float
+    cpu_expert_bytes: float
+    distinct_cpu_experts: int  # over all timed tokens
+    cpu_experts: int
+
+
+class ForcedRouting:
+    """Replaces the routers' picks, which still cost their time, with uniform ones.
+
+    A model with random weights soon repeats itself, and would then run from the L3 cache.
+    """
+
+    def __init__(self, runner: Runner) -> None:
+        spec, self._rng = runner.decoder.spec, np.random.default_rng(0)
+        self._ids = torch.zeros(spec.depth, runner.chunk, spec.top_k, dtype=torch.int32, device=runner.device)
+        self._experts = spec.experts
+        for index, layer in enumerate(runner.decoder.layers):
+            if index not in spec.dense_layers:
+                layer.route = self._forced(layer.route, self._ids[index])
+        self.apply(self.draw(runner.chunk))
+        runner.capture()
+
+    @staticmethod
+    def _forced(route: Router, ids: Tensor) -> Router:
+        return lambda x: (ids[: len(x)], route(x)[1])
+
+    def draw(self, tokens: int) -> Tensor:
+        depth, _, top_k = self._ids.shape
+        picks = self._rng.random((depth, tokens, self._experts), np.float32).argpartition(top_k - 1)[:, :, :top_k]
+        return torch.from_numpy(picks.astype(np.int32)).to(self._ids.device)
+
+    def apply(self, picks: Tensor) -> None:
+        self._ids[:, : picks.shape[1]] = picks
+
+
+def _prompt(runner: Runner, tokens: int) -> list[int]:
+    return np.random.default_rng(tokens).integers(runner.decoder.spec.vocabulary, size=tokens).tolist()
+
+
+def time_prefill(runner: Runner, tokens: int, repeats: int = 3) -> float:
+    """The median seconds for a prompt of random tokens, after one pass that compiles."""
+    prompt, seconds = _prompt(runner, tokens), []
+    for _ in range(1 + repeats):
+        runner.tokens.clear()
+        start = time.perf_counter()
+        runner.prefill(prompt)
+        seconds.append(time.perf_counter() - start)
+    return float(np.median(seconds[1:]))
+
+
+def time_decode(runner: Runner, context: int, tokens: int, forced: ForcedRouting | None) -> Decode:
+    """Greedy generation of `tokens` tokens after a prompt of `context` random ones."""
+    layers = [
+        layer.experts for i, layer in enumerate(runner.decoder.layers) if i not in runner.decoder.spec.dense_layers
+    ]
+    picks = forced.draw(tokens).split(1, dim=1) if forced else ()
+    greedy = Sampler()
+    times: list[float] = []
+
+    def sample(logits: Tensor) -> int:
+        token = greedy(logits)
+        if not times:
+            for layer in layers:
+                layer.cpu.stats[:], layer.cpu.picks[:] = 0, 0
+        if forced and len(times) < tokens:
+            forced.apply(picks[len(times)])
+        times.append(time.perf_counter())
+        return token
+
+    generate_ids(runner, _prompt(runner, context), tokens + 1, sample, (), lambda _: None)
+    return Decode(
+        seconds=(times[-1] - times[0]) / tokens,
+        cpu_expert_seconds=sum(int(layer.cpu.stats["nanoseconds"][0]) for layer in layers) / 1e9 / tokens,
+        cpu_expert_bytes=sum(int(layer.cpu.stats["experts_read"][0]) * layer.layout.nbytes for layer in layers)
+        / tokens,
+        distinct_cpu_experts=sum(int(np.count_nonzero(layer.cpu.picks)) for layer in layers),
+        cpu_experts=sum(len(layer.on_cpu) for layer in layers),
+    )
+
+
+def plain_read(runner: Runner) -> float:
+    """Bytes a second that the same workers read from RAM, with no arithmetic."""
+    memory = allocate(min(_READ_BYTES, topology.available_ram() // 2))
+    memory[::4096] = 1
+    return read_bandwidth(runner.pool, [memory])

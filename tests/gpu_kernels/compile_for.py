@@ -1,0 +1,81 @@
+"""Compiles every kernel for a GPU that is not there: `python -m tests.gpu_kernels.compile_for 86`."""
+
+import sys
+
+import torch
+from triton.backends.compiler import GPUTarget
+from triton.runtime import driver
+from triton.runtime.jit import JITFunction
+
+from cpu_kernels.layout import ExpertLayout, Format
+from gpu_kernels import attention, handoff, matmul, norm, routing
+from gpu_kernels.target import Target
+
+CAPABILITY = int(sys.argv[1])
+SHARED_BYTES = (227 if CAPABILITY == 90 else 99) << 10
+
+
+class Driver:
+    def get_current_device(self):
+        return 0
+
+    def get_current_stream(self, device):
+        return 0
+
+    def get_current_target(self):
+        return GPUTarget("cuda", CAPABILITY, 32)
+
+
+def compile_only(self, *arguments, grid, warmup, real=JITFunction.run, **keywords):
+    kernel = real(self, *arguments, grid=grid, warmup=True, **keywords)
+    assert kernel.metadata.shared <= SHARED_BYTES, (kernel.name, kernel.metadata.shared)
+    print(kernel.name, kernel.metadata.shared)
+
+
+def zeros(*shape, dtype=torch.bfloat16):
+    return torch.zeros(shape, dtype=dtype)
+
+
+def ints(*shape):
+    return zeros(*shape, dtype=torch.int32)
+
+
+def floats(*shape):
+    return zeros(*shape, dtype=torch.float32)
+
+
+def compile_experts(form, tokens):
+    layout, ids = ExpertLayout(2048, 768, form, form), ints(tokens, 8)
+    slots = matmul.Slots(zeros(1, layout.nbytes, dtype=torch.uint8), ints(128), 1)
+    picks = routing.sort(ids, 128) if tokens > 1 else ids
+    matmul.experts(layout, slots, zeros(tokens, 2048), picks, zeros(8 * tokens, 768), zeros(8 * tokens, 2048))
+
+
+def compile_the_rest(tokens):
+    x, ids, weights, table = zeros(tokens, 2048), ints(tokens, 8), floats(tokens, 8), ints(128)
+    words = [zeros(1, dtype=torch.int64) for _ in range(6)]
+    mailbox, flags = handoff.Mailbox(x.float(), ids, weights, x.float(), words[0]), handoff.Flags(*words[1:])
+    norm.add_norm(x.float(), x, 1.0, floats(2048), 1e-6, x.dtype)
+    routing.route(x, zeros(128, 2048), 8, True)
+    handoff.dispatch(x, ids, weights, table, mailbox, flags, 1 << 40)
+    handoff.collect(zeros(8 * tokens, 2048), ids, weights, table, x, mailbox.reply, flags, 1.0)
+    handoff.fetch(table, table)
+    inputs = attention.Inputs(
+        zeros(tokens, 40 * 128), zeros(2, 4, 2, 64, 128), floats(9, 128), ints(tokens), ints(tokens), ints(1, 2)
+    )
+    attention.attention(inputs, ints(2, 2) if tokens > 1 else None, floats(128), floats(128), 1e-6, 0.1, 1 << 30)
+
+
+driver.set_active(Driver())
+JITFunction.run = compile_only
+for module in (attention, handoff, matmul):
+    module.target = lambda device: Target(True, 128, SHARED_BYTES)
+for form, tokens in [
+    (Format("int4", 32), 1),
+    (Format("int4", 128), 4096),
+    (Format("int8"), 512),
+    (Format("bfloat16"), 4096),
+]:
+    compile_experts(form, tokens)
+for tokens in (1, 20):
+    compile_the_rest(tokens)
