@@ -1,0 +1,85 @@
+"""Profiles a decode step and a prompt on the GPU: time by kernel, and how CPU and GPU experts overlap."""
+
+import argparse
+import collections
+import time
+from collections.abc import Callable
+from typing import NamedTuple
+
+import torch
+
+from hybrid_moe.config import read_config
+from hybrid_moe.engine import measuring
+from hybrid_moe.engine.loading import open_synthetic
+from hybrid_moe.engine.runner import Runner
+from hybrid_moe.shapes import SHAPES, synthetic_config
+
+
+class Span(NamedTuple):
+    start: float  # microseconds on the wall clock
+    end: float
+    name: str
+
+
+def gpu_spans(work: Callable[[], object]) -> list[Span]:
+    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as profile:
+        work()
+        torch.cuda.synchronize()
+    events = (e for e in profile.profiler.kineto_results.events() if e.device_type() == torch.autograd.DeviceType.CUDA)
+    return sorted(Span(e.start_ns() / 1e3, e.end_ns() / 1e3, e.name()[:50]) for e in events)
+
+
+def cpu_spans(runner: Runner) -> list[Span]:
+    """Each layer's latest job."""
+    shift, stats = time.time_ns() - time.monotonic_ns(), (layer.experts.cpu.stats[0] for layer in runner.decoder.layers)
+    return [Span((s["started"] + shift) / 1e3, (s["ended"] + shift) / 1e3, "CPU experts") for s in stats]
+
+
+def print_totals(title: str, spans: list[Span]) -> None:
+    print(f"{title}: {max(span.end for span in spans) - spans[0].start:.0f} us from the first kernel to the last")
+    lengths = collections.defaultdict(list)
+    for span in spans:
+        lengths[span.name].append(span.end - span.start)
+    for name, found in sorted(lengths.items(), key=lambda item: -sum(item[1]))[:12]:
+        print(f"  {sum(found):9.0f} us {len(found):5} x {sum(found) / len(found):8.1f}  {name}")
+
+
+def profile_decode(runner: Runner, forced: measuring.ForcedRouting) -> None:
+    draws = forced.draw(4).split(1, dim=1)
+
+    def steps() -> None:
+        for picks in draws:
+            forced.apply(picks)
+            runner.step(1)
+            runner.wait()
+
+    runner.tokens = runner.tokens or [0]
+    gpu = gpu_spans(steps)
+    gpu = gpu[-(len(gpu) // len(draws)) + 1 :]
+    print_totals("One decode step", gpu)
+    cpu = [span for span in cpu_spans(runner) if span.start > gpu[0].start]
+    if len(cpu) > 2:
+        first, second = cpu[len(cpu) // 2 :][:2]
+        print("One layer, in microseconds:")
+        for span in sorted([first, second, *(s for s in gpu if first.start - 15 < s.start < second.start)]):
+            print(f"  {span.start - first.start:7.1f} to {span.end - first.start:7.1f}  {span.name}")
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--shape", default="qwen3-30b-a3b", choices=SHAPES)
+    parser.add_argument("--depth", type=int)
+    parser.add_argument("--num-gpu-experts", default="64")
+    parser.add_argument("--prompt-tokens", default=512, type=int)
+    arguments = parser.parse_args()
+    raw = synthetic_config(arguments.shape, "int4", depth=arguments.depth)
+    runner = open_synthetic(read_config(num_gpu_experts=arguments.num_gpu_experts), raw)
+    forced = measuring.ForcedRouting(runner)
+    measuring.time_prefill(runner, arguments.prompt_tokens, repeats=1)
+    runner.tokens.clear()
+    print_totals("The prompt", gpu_spans(lambda: runner.prefill([1] * arguments.prompt_tokens)))
+    profile_decode(runner, forced)
+
+
+if __name__ == "__main__":
+    main()
