@@ -13,7 +13,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 
-from benchmarks.layers import FORMATS, SHAPES, Shape, numbers, random_expert, uniform_routing
+from benchmarks.layers import FORMATS, SHAPES, Shape, calls_a_round, numbers, random_expert, uniform_routing
 from cpu_kernels import isa, topology
 from cpu_kernels.bandwidth import read_bandwidth
 from cpu_kernels.experts import Experts
@@ -32,10 +32,10 @@ def build(pool: Pool, shape: Shape, form: Format, nbytes: int) -> list[Experts]:
 
 def time_layer(pool: Pool, layers: list[Experts], shape: Shape, tokens: int) -> tuple[float, float]:
     """The median seconds of a call, and the mean bytes that it reads. Calls are queued, as the peer's are."""
-    calls, rounds = max(1, min(200, int(4e8 * pool.threads / shape.operations(tokens) * 4))), []
+    calls, rounds = calls_a_round(shape, tokens, pool.threads), []
     x = np.random.default_rng(0).standard_normal((tokens, shape.hidden), np.float32)
     out, shares = np.empty_like(x), np.full((tokens, shape.top_k), 1 / shape.top_k, np.float32)
-    for turn in range(6 if calls > 1 else 4):
+    for turn in range(6):
         routes = uniform_routing(shape, calls, tokens, turn)
         chosen = (layers[(turn * calls + call) % len(layers)] for call in range(calls))
         job = Job(
@@ -46,9 +46,8 @@ def time_layer(pool: Pool, layers: list[Experts], shape: Shape, tokens: int) -> 
         pool.run(job)
         rounds.append((time.perf_counter() - start) / calls)
     assert np.isfinite(out).all() and out.any()
-    return statistics.median(rounds[1:]), statistics.mean(len(np.unique(ids)) for ids in routes) * layers[
-        0
-    ].layout.nbytes
+    touched = statistics.mean(len(np.unique(ids)) for ids in routes)
+    return statistics.median(rounds[1:]), touched * layers[0].layout.nbytes
 
 
 def time_peer(arguments: argparse.Namespace, name: str, layers: int) -> list[float]:

@@ -53,5 +53,10 @@ def uniform_routing(shape: Shape, calls: int, tokens: int, seed: int = 0) -> np.
     return np.ascontiguousarray(scores.argsort()[:, :, : shape.top_k], np.int32)
 
 
+def calls_a_round(shape: Shape, tokens: int, threads: int) -> int:
+    """Enough CPU calls to time together, in well under a second."""
+    return max(1, min(200, int(1e9 * threads / shape.operations(tokens))))
+
+
 def numbers(text: str) -> list[int]:
     return [int(word) for word in text.split(",")]

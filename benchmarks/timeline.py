@@ -2,6 +2,7 @@
 
 import argparse
 import collections
+import itertools
 import time
 from collections.abc import Callable
 from typing import NamedTuple
@@ -44,8 +45,20 @@ def print_totals(title: str, spans: list[Span]) -> None:
         print(f"  {sum(found):9.0f} us {len(found):5} x {sum(found) / len(found):8.1f}  {name}")
 
 
+def print_layer(gpu: list[Span], cpu: list[Span]) -> None:
+    """From the start of one middle layer's CPU experts to the next one's. A run of one kernel is one line."""
+    cpu = [span for span in cpu if span.start > gpu[0].start]
+    if len(cpu) > 2:
+        first, second = cpu[len(cpu) // 2 :][:2]
+        print("One layer, in microseconds:")
+        spans = sorted([first, second, *(s for s in gpu if first.start < s.end and s.start < second.start)])
+        for name, run in itertools.groupby(spans, lambda span: span.name):
+            found = list(run)
+            print(f"  {found[0].start - first.start:7.1f} to {found[-1].end - first.start:7.1f}  {len(found)} x {name}")
+
+
 def profile_decode(runner: Runner, forced: measuring.ForcedRouting) -> None:
-    draws = forced.draw(4).split(1, dim=1)
+    draws = forced.draw(4).split(1, dim=2)
 
     def steps() -> None:
         for picks in draws:
@@ -57,12 +70,15 @@ def profile_decode(runner: Runner, forced: measuring.ForcedRouting) -> None:
     gpu = gpu_spans(steps)
     gpu = gpu[-(len(gpu) // len(draws)) + 1 :]
     print_totals("One decode step", gpu)
-    cpu = [span for span in cpu_spans(runner) if span.start > gpu[0].start]
-    if len(cpu) > 2:
-        first, second = cpu[len(cpu) // 2 :][:2]
-        print("One layer, in microseconds:")
-        for span in sorted([first, second, *(s for s in gpu if first.start - 15 < s.start < second.start)]):
-            print(f"  {span.start - first.start:7.1f} to {span.end - first.start:7.1f}  {span.name}")
+    print_layer(gpu, cpu_spans(runner))
+
+
+def profile_prompt(runner: Runner, tokens: int) -> None:
+    measuring.time_prefill(runner, tokens, repeats=1)
+    runner.tokens.clear()
+    gpu = gpu_spans(lambda: runner.prefill([1] * tokens))
+    print_totals(f"A prompt of {tokens} tokens", gpu)
+    print_layer(gpu, cpu_spans(runner))
 
 
 def main() -> None:
@@ -75,9 +91,7 @@ def main() -> None:
     raw = synthetic_config(arguments.shape, "int4", depth=arguments.depth)
     runner = open_synthetic(read_config(num_gpu_experts=arguments.num_gpu_experts), raw)
     forced = measuring.ForcedRouting(runner)
-    measuring.time_prefill(runner, arguments.prompt_tokens, repeats=1)
-    runner.tokens.clear()
-    print_totals("The prompt", gpu_spans(lambda: runner.prefill([1] * arguments.prompt_tokens)))
+    profile_prompt(runner, arguments.prompt_tokens)
     profile_decode(runner, forced)
 
 

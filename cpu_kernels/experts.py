@@ -15,7 +15,7 @@ from typing import Any
 import numpy as np
 
 from cpu_kernels import vectors as v
-from cpu_kernels.intrinsics import call3, clock, filled, floats, int32s, int64s, record
+from cpu_kernels.intrinsics import call3, clock, filled, floats, int32s, int64s, prefetch, record
 from cpu_kernels.jit import Kernel, helper
 from cpu_kernels.layout import BLOCK, PANEL, ExpertLayout, ceil_div
 from cpu_kernels.matmul import (
@@ -34,7 +34,7 @@ from cpu_kernels.matmul import (
 )
 from cpu_kernels.memory import allocate, prefer_node
 from cpu_kernels.pool import Pool, Stage
-from cpu_kernels.scheduler import following
+from cpu_kernels.scheduler import expect, following
 from cpu_kernels.tiles import TILE_ROWS
 
 # Totals over all runs, and the last run's span on the monotonic clock.
@@ -43,41 +43,66 @@ _UNIT, _unit_at = record("place first rows tiled inner")
 # Of one stage and one team: a unit's tasks `first` to `end`, and where panel 0 of the expert in place 0 would be.
 _SLICE, _slice_at = record("first end origin stride")
 _JOB, _job_at = record(
-    "input down homes up_slices down_slices unit_count experts top_k tokens ids weights out stats picks down_panels "
-    "down_tasks "
-    "encoded halves counts units sources places inner results"
+    "input layer successor unit_count top_k tokens ids weights out "
+    "encoded halves counts order units sources places inner results"
+)
+_LAYER, _layer_at = record(
+    "up down experts homes forecast stats picks up_slices down_slices down_panels down_tasks workers"
 )
 _UNIT_BYTES, _SLICE_BYTES = _UNIT.itemsize, _SLICE.itemsize
 _COMBINE_COLUMNS = 512
+_CACHED_BYTES = 8 << 20  # of results: more would only push the weights out of the caches
+FORECAST = 64  # picks
+
+
+@helper
+def _home(layer: Any, expert: int) -> int:
+    return int32s(layer.homes)[expert] if 0 <= expert < layer.experts else -1
+
+
+@helper
+def _order(job: Any) -> int:
+    """Count each expert's rows, and list those that have any. A foreseen one takes the turn that it was given."""
+    layer, counts, order, used = _layer_at(job.layer), int32s(job.counts), int32s(job.order), 0
+    for expert in range(layer.experts):
+        counts[expert] = 0
+    for pair in range(int64s(job.tokens)[0] * job.top_k):
+        expert = int32s(job.ids)[pair]
+        if _home(layer, expert) >= 0:
+            if not counts[expert]:
+                order[used], used = expert, used + 1
+            counts[expert] += 1
+    turn = 0
+    for pick in range(min(job.top_k, FORECAST)):
+        expert = int32s(layer.forecast)[pick]
+        if turn < used and _home(layer, expert) >= 0:
+            for index in range(used):
+                if order[index] == expert:
+                    order[index], order[turn] = order[turn], order[index]
+            turn += 1
+    return used
 
 
 @Kernel
 def _plan(arguments: int, task: int, scratch: int) -> int:
     job = _job_at(arguments)
-    stats, rows = _stats_at(job.stats), input_at(job.input)
+    layer, rows = _layer_at(job.layer), input_at(job.input)
+    stats, up, down = _stats_at(layer.stats), matrix_at(layer.up), matrix_at(layer.down)
     stats.started = clock()
-    up, down = matrix_at(rows.matrix), matrix_at(job.down)
-    tokens, ids, counts, homes = int64s(job.tokens)[0], int32s(job.ids), int32s(job.counts), int32s(job.homes)
-    for expert in range(job.experts):
-        counts[expert] = 0
-    for pair in range(tokens * job.top_k):
-        if 0 <= ids[pair] < job.experts and homes[ids[pair]] >= 0:
-            counts[ids[pair]] += 1
-
+    tokens, ids, counts = int64s(job.tokens)[0], int32s(job.ids), int32s(job.counts)
     units, position, inner, rows.encoded, rows.halves = 0, 0, job.inner, 0, 0
-    for expert in range(job.experts):
+    for turn in range(_order(job)):
+        expert = int32s(job.order)[turn]
         count = counts[expert]
-        if not count:
-            continue
         counts[expert] = position  # from here on, where the expert's next row goes
-        int64s(job.picks)[expert] += count
+        int64s(layer.picks)[expert] += count
         stats.experts_read += 1
         parts = (count + up.unit_rows - 1) // up.unit_rows
         size = ((count + parts - 1) // parts + 31) // 32 * 32
         tiled = count >= max(up.tiled_rows, down.tiled_rows) and up.tiles != 0 and down.tiles != 0
         for first in range(0, count, size):
             unit = _unit_at(job.units + units * _UNIT_BYTES)
-            unit.place, unit.first, unit.rows = homes[expert], position + first, min(size, count - first)
+            unit.place, unit.first, unit.rows = _home(layer, expert), position + first, min(size, count - first)
             unit.tiled, unit.inner = tiled, inner
             if tiled:
                 inner += (unit.rows + TILE_ROWS - 1) // TILE_ROWS * TILE_ROWS * down.blocks * 2 * BLOCK
@@ -91,38 +116,79 @@ def _plan(arguments: int, task: int, scratch: int) -> int:
     for token in range(tokens):
         for pair in range(token * job.top_k, (token + 1) * job.top_k):
             int32s(job.places)[pair] = -1
-            if 0 <= ids[pair] < job.experts and homes[ids[pair]] >= 0:
+            if _home(layer, ids[pair]) >= 0:
                 int32s(job.places)[pair] = counts[ids[pair]]
                 int32s(job.sources)[counts[ids[pair]]] = token
                 counts[ids[pair]] += 1
     job.unit_count = units
     following(scratch, 1).tasks = tokens if units else 0
     following(scratch, 2).tasks = units * up.panels
-    following(scratch, 3).tasks = units * job.down_tasks
+    following(scratch, 3).tasks = units * layer.down_tasks
     following(scratch, 4).tasks = tokens * ((down.outputs + _COMBINE_COLUMNS - 1) // _COMBINE_COLUMNS)
     return 0
 
 
 @helper
-def _locate(job: Any, slices: int, task: int) -> tuple[int, int, int]:
-    """A task's unit, its number within that unit, and the address that the unit's panel 0 would have."""
-    while task >= job.unit_count * _slice_at(slices).end:
+def _locate(slices: int, units: int, task: int) -> tuple[int, int, int]:
+    """A task's unit, its number within that unit, and the address of its slice."""
+    while task >= units * _slice_at(slices).end:
         slices += _SLICE_BYTES
     part = _slice_at(slices)
-    index, offset = divmod(task - job.unit_count * part.first, part.end - part.first)
-    return index, part.first + offset, part.origin + _unit_at(job.units + index * _UNIT_BYTES).place * part.stride
+    index, offset = divmod(task - units * part.first, part.end - part.first)
+    return index, part.first + offset, slices
+
+
+@Kernel
+def _foresee_down(arguments: int, rank: int, scratch: int) -> int:
+    job = _job_at(arguments)
+    layer = _layer_at(job.layer)
+    index, number, where = _locate(
+        layer.down_slices, job.unit_count, rank * job.unit_count * layer.down_tasks // layer.workers
+    )
+    part = _slice_at(where)
+    origin = part.origin + _unit_at(job.units + index * _UNIT_BYTES).place * part.stride
+    size = layer.down_panels * matrix_at(layer.down).panel_bytes
+    expect(scratch, origin + number * size, (part.end - number) * size)
+    return 0
+
+
+@Kernel
+def _foresee_successor(arguments: int, rank: int, scratch: int) -> int:
+    """The start of this worker's share of the next layer, if that layer's forecast comes true."""
+    job, places, units = _job_at(arguments), int32s(scratch + RESULTS), 0
+    expect(scratch, 0, 0)
+    if not job.successor or int64s(job.tokens)[0] != 1:
+        return 0
+    layer = _layer_at(job.successor)
+    for pick in range(min(job.top_k, FORECAST)):
+        places[units] = _home(layer, int32s(layer.forecast)[pick])
+        units += places[units] >= 0
+    if units:
+        up = matrix_at(layer.up)
+        index, block, where = _locate(layer.up_slices, units, rank * units * up.panels // layer.workers)
+        part = _slice_at(where)
+        size = 2 * up.panel_bytes
+        expect(scratch, part.origin + places[index] * part.stride + block * size, (part.end - block) * size)
+    return 0
 
 
 @Kernel
 def _gate_and_up(arguments: int, task: int, scratch: int) -> int:
     """A panel of each gives one block of the down matrix's input, which is activated and encoded at once."""
     job = _job_at(arguments)
-    rows, down = input_at(job.input), matrix_at(job.down)
-    up = matrix_at(rows.matrix)
-    index, block, weights = _locate(job, job.up_slices, task)
+    layer, rows = _layer_at(job.layer), input_at(job.input)
+    up, down = matrix_at(layer.up), matrix_at(layer.down)
+    index, block, where = _locate(layer.up_slices, job.unit_count, task)
+    part = _slice_at(where)
     unit = _unit_at(job.units + index * _UNIT_BYTES)
-    count, tiled, panel = unit.rows, unit.tiled != 0, weights + 2 * block * up.panel_bytes
+    count, tiled, panel = (
+        unit.rows,
+        unit.tiled != 0,
+        part.origin + unit.place * part.stride + 2 * block * up.panel_bytes,
+    )
     operand = gather(rows, job.sources + 4 * unit.first, count, tiled, index, scratch)
+    for row in range(count if tiled else 0):
+        prefetch(tile_address(unit.inner, down.blocks, row, block))
     multiply(up, panel, operand, count, tiled, scratch + RESULTS)
     multiply(up, panel + up.panel_bytes, operand, count, tiled, scratch + SECOND_RESULTS)
     for row in range(count):
@@ -142,30 +208,43 @@ def _gate_and_up(arguments: int, task: int, scratch: int) -> int:
 @Kernel
 def _down(arguments: int, task: int, scratch: int) -> int:
     job = _job_at(arguments)
-    index, number, weights = _locate(job, job.down_slices, task)
-    down, unit = matrix_at(job.down), _unit_at(job.units + index * _UNIT_BYTES)
-    count, tiled, first = unit.rows, unit.tiled != 0, number * job.down_panels
+    layer = _layer_at(job.layer)
+    index, number, where = _locate(layer.down_slices, job.unit_count, task)
+    part = _slice_at(where)
+    down, unit = matrix_at(layer.down), _unit_at(job.units + index * _UNIT_BYTES)
+    count, tiled, first = unit.rows, unit.tiled != 0, number * layer.down_panels
+    weights = part.origin + unit.place * part.stride
+    streamed = int64s(job.tokens)[0] * job.top_k * 2 * down.outputs > _CACHED_BYTES
     operand = unit.inner if tiled else scratch + ROW_TABLE
     if not tiled:
         for row in range(count):
             int64s(operand)[row] = unit.inner + row * down.blocks * down.block_bytes
-    for panel in range(first, min(first + job.down_panels, down.panels)):
+    for panel in range(first, min(first + layer.down_panels, down.panels)):
         multiply(down, weights + panel * down.panel_bytes, operand, count, tiled, scratch + RESULTS)
         for row in range(count):
             source = scratch + RESULTS + 4 * PANEL * row
             target = job.results + 2 * PANEL * ((unit.first + row) * down.panels + panel)
-            v.store_bf16(target, v.load(source))
-            v.store_bf16(target + 32, v.load(source + 64))
+            if streamed:
+                v.stream_bf16(target, v.load(source), v.load(source + 64))
+            else:
+                v.store_bf16(target, v.load(source))
+                v.store_bf16(target + 32, v.load(source + 64))
+    if streamed:
+        v.drain()
     return 0
 
 
 @Kernel
 def _combine(arguments: int, task: int, scratch: int) -> int:
     job = _job_at(arguments)
-    down = matrix_at(job.down)
+    down = matrix_at(_layer_at(job.layer).down)
     parts = (down.outputs + _COMBINE_COLUMNS - 1) // _COMBINE_COLUMNS
     token, first = task // parts, task % parts * _COMBINE_COLUMNS
     width, sums = min(_COMBINE_COLUMNS, down.outputs - first), scratch + RESULTS
+    for pair in range(token * job.top_k, (token + 1) * job.top_k):  # scattered, so ask for all before using any
+        place = int32s(job.places)[pair]
+        for i in range(0, width if place >= 0 else 0, 32):
+            prefetch(job.results + 2 * (place * down.panels * PANEL + first + i))
     for i in range(0, width, 16):
         v.store(sums + 4 * i, v.splat(0.0))
     for pair in range(token * job.top_k, (token + 1) * job.top_k):
@@ -182,7 +261,7 @@ def _combine(arguments: int, task: int, scratch: int) -> int:
 
 @Kernel
 def _finish(arguments: int, task: int, scratch: int) -> int:
-    stats = _stats_at(_job_at(arguments).stats)
+    stats = _stats_at(_layer_at(_job_at(arguments).layer).stats)
     stats.ended = clock()
     stats.nanoseconds += stats.ended - stats.started
     return 0
@@ -197,6 +276,7 @@ class Experts:
         self.homes[list(held)] = range(len(held))
         self.stats = filled(STATS)
         self.picks = np.zeros(count, np.int64)  # rows that each expert has served
+        self.forecast = np.full(FORECAST, -1, np.int32)  # the ids that one token will probably pick: only a hint
         self._up, self._down = describe(layout.up, pool.isa), describe(layout.down, pool.isa)
         self._down_panels = max(1, TASK_BYTES // layout.down.panel_bytes)
         self._down_tasks = ceil_div(layout.down.panels, self._down_panels)
@@ -221,19 +301,40 @@ class Experts:
             runs = [(up, slice(0, middle)), (down, slice(middle, size))]
             self.slices.append((memory, [(slice(0, size),) * 2] if size == layout.nbytes else runs))
 
+    def _record(self) -> np.ndarray:
+        arrays = {"up": self._up, "down": self._down, "homes": self.homes, "forecast": self.forecast}
+        arrays |= {
+            "stats": self.stats,
+            "picks": self.picks,
+            "up_slices": self._tables[0],
+            "down_slices": self._tables[1],
+        }
+        sizes = {"experts": len(self.homes), "down_panels": self._down_panels, "down_tasks": self._down_tasks}
+        return filled(
+            _LAYER, workers=self.pool.threads, **sizes, **{name: array.ctypes.data for name, array in arrays.items()}
+        )
+
     def store(self, expert: int, packed: np.ndarray) -> None:
         for memory, runs in self.slices:
             for whole, part in runs:
                 memory[self.homes[expert], part] = packed[whole]
 
     def stages(
-        self, x: np.ndarray, ids: np.ndarray, weights: np.ndarray, out: np.ndarray, tokens: np.ndarray | None = None
+        self,
+        x: np.ndarray,
+        ids: np.ndarray,
+        weights: np.ndarray,
+        out: np.ndarray,
+        tokens: np.ndarray | None = None,
+        successor: "Experts | None" = None,
     ) -> list[Stage]:
         """out[t] = the sum over k of weights[t, k] * expert ids[t, k] of x[t]. Experts that are not here add nothing.
 
         x, out        [capacity, hidden]  float32, contiguous
         ids, weights  [capacity, top_k]   int32 and float32, contiguous
         tokens        [1]                 int64: rows in use, read when the job runs. By default all
+
+        After one token, idle workers fetch the experts that the `forecast` of the `successor` names.
         """
         up, down, (capacity, top_k) = self.layout.up, self.layout.down, ids.shape
         tokens = np.array([capacity], np.int64) if tokens is None else tokens
@@ -243,6 +344,7 @@ class Experts:
             encoded=capacity * up.blocks * int(self._up["block_bytes"][0]),
             halves=capacity * up.blocks * 2 * BLOCK,
             counts=4 * len(self.homes),
+            order=4 * len(self.homes),
             units=units * _UNIT_BYTES,
             sources=4 * pairs,
             places=4 * pairs,
@@ -250,23 +352,21 @@ class Experts:
             results=pairs * down.panels * PANEL * 2,
         )
         source = filled(INPUT, matrix=self._up.ctypes.data, source=x.ctypes.data)
-        arrays = {"input": source, "down": self._down, "homes": self.homes, "tokens": tokens, "ids": ids}
-        arrays |= {"weights": weights, "out": out, "stats": self.stats, "picks": self.picks}
-        arrays |= {"up_slices": self._tables[0], "down_slices": self._tables[1]}
-        job = filled(
-            _JOB,
-            experts=len(self.homes),
-            top_k=top_k,
-            down_panels=self._down_panels,
-            down_tasks=self._down_tasks,
-            **buffers,
-            **{name: array.ctypes.data for name, array in arrays.items()},
-        )
+        arrays = {
+            "input": source,
+            "layer": self._record(),
+            "tokens": tokens,
+            "ids": ids,
+            "weights": weights,
+            "out": out,
+        }
+        arrays |= {"successor": successor._record()} if successor else {}
+        job = filled(_JOB, top_k=top_k, **buffers, **{name: array.ctypes.data for name, array in arrays.items()})
         return [
-            Stage(_plan, job, 1, (self.slices, x, arrays, memory)),
+            Stage(_plan, job, 1, (self, successor, x, arrays, memory)),
             Stage(encode_row, source, 0),
-            Stage(_gate_and_up, job, 0),
-            Stage(_down, job, 0),
+            Stage(_gate_and_up, job, 0, foresee=_foresee_down),
+            Stage(_down, job, 0, foresee=_foresee_successor),
             Stage(_combine, job, 0),
             Stage(_finish, job, 1),
         ]

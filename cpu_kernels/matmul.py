@@ -14,7 +14,7 @@ from cpu_kernels.layout import BLOCK, PANEL, Layout
 from cpu_kernels.tiles import TILE_BYTES, TILE_ROWS
 
 MAX_INPUTS = 65536  # 32 rows of this width fit a worker's scratch
-MAX_ROWS = 256  # in one unit of work
+MAX_ROWS = 320  # in one unit of work
 MIN_TILED_ROWS = 12  # below this, scaling integer weights for AMX costs more than it saves
 TASK_BYTES = 24 << 10  # of weights: small enough to balance, large enough to hide the cost of a claim
 
@@ -39,7 +39,7 @@ def describe(layout: Layout, isa: Isa) -> np.ndarray:
     form = layout.format
     encode, vector = dot.microkernels(form.element, form.scale, isa)
     tiled = isa.tiles and tiles.supports(form)
-    cache_bytes = 1 << 20 if tiled else 1 << 19  # a unit's rows stay in L2 while panels pass by
+    cache_bytes = (1280 if tiled else 512) << 10  # a unit's rows stay in L2 while panels pass by
     row_bytes = layout.blocks * (2 * BLOCK if tiled else dot.BLOCK_BYTES[dot.encoding(form, isa)])
     return filled(
         MATRIX,

@@ -28,6 +28,7 @@ class Stage(NamedTuple):
     arguments: np.ndarray  # one record
     tasks: int  # an earlier stage of the job may rewrite it
     keep: Any = None  # whatever owns the addresses in the arguments
+    foresee: Kernel | None = None  # runs on each worker that has ended its part; see `scheduler.expect`
 
 
 class Job:
@@ -35,8 +36,11 @@ class Job:
 
     def __init__(self, stages: Iterable[Stage]) -> None:
         self.stages = list(stages)
-        rows = [(stage.kernel.address, stage.arguments.ctypes.data, stage.tasks) for stage in self.stages]
-        self._table = np.array([*rows, (0, 0, 0)], scheduler.STAGE)
+        rows = [
+            (s.kernel.address, s.arguments.ctypes.data, s.tasks, s.foresee.address if s.foresee else 0)
+            for s in self.stages
+        ]
+        self._table = np.array([*rows, (0, 0, 0, 0)], scheduler.STAGE)
         self.address: int = self._table.ctypes.data
 
 

@@ -3,7 +3,8 @@
 A job is a run of stages that ends with a null kernel. A stage is `tasks` calls of `kernel(arguments, task, scratch)`.
 Each worker gets a contiguous share of a stage's tasks, so that it streams through memory, and then takes tasks from
 the far end of other shares. There is no barrier: whoever finishes a stage's last task opens the next stage, so a worker
-that is slow or descheduled delays only the task it holds.
+that is slow or descheduled delays only the task it holds. A worker that has nothing to claim fetches into its cache the
+weights that it expects to read next, so that the RAM does not idle between stages, or while the GPU has its turn.
 
 The pool's state is a page of words, each on cache lines of its own. To start a job, clear DONE and write the job's
 address to BELL. A GPU kernel can do both.
@@ -18,6 +19,7 @@ from cpu_kernels.intrinsics import (
     int64s,
     load_acquire,
     pause,
+    prefetch,
     record,
     replace_if,
     sleep_on,
@@ -27,7 +29,7 @@ from cpu_kernels.intrinsics import (
 )
 from cpu_kernels.jit import Kernel, helper
 
-STAGE, stage_at = record("kernel arguments tasks")
+STAGE, stage_at = record("kernel arguments tasks foresee")
 SETTINGS, settings_at = record("workers scratch spin_ns poll_ns stopped")
 _STAGE_BYTES = STAGE.itemsize
 
@@ -35,12 +37,30 @@ LINE = 128  # the CPU fetches cache lines in pairs
 BELL, DONE, CURRENT, REMAINING, ALARM, SLEEPERS, SHARES = (LINE * index for index in range(1, 8))
 SCRATCH_BYTES = 6 << 20  # for each worker. Its first word is zero whenever the worker joins a stage
 _HOUR_NS = 3600 * 10**9
+_MOST_EXPECTED, _FETCH_STEP = 768 << 10, 1024  # bytes: well within an L2 cache, and between two looks for work
 
 
 @helper
 def following(scratch: int, steps: int) -> Any:
     """A later stage of the job, for a stage of one task that decides how many tasks the others have."""
     return stage_at(int64s(scratch)[1] + steps * _STAGE_BYTES)
+
+
+@helper
+def expect(scratch: int, address: int, nbytes: int) -> None:
+    """For a stage's `foresee(arguments, rank, scratch)`: name what this worker should fetch while it is idle."""
+    int64s(scratch)[2], int64s(scratch)[3] = address, address + min(nbytes, _MOST_EXPECTED)
+
+
+@helper
+def _pass_time(scratch: int) -> None:
+    start = int64s(scratch)[2]
+    if start < int64s(scratch)[3]:
+        int64s(scratch)[2] += _FETCH_STEP
+        for address in range(start, start + _FETCH_STEP, 64):
+            prefetch(address)
+    else:
+        pause()
 
 
 @helper
@@ -101,6 +121,8 @@ def _work(pool: int, rank: int, scratch: int, steal: bool) -> bool:
             finished += 1
         if not (finished or steal):
             break
+    if finished and stage_at(address).foresee:  # before the claims are given up, since then the job may be freed
+        call3(stage_at(address).foresee, stage_at(address).arguments, rank, scratch)
     if finished and fetch_add(pool + REMAINING, -finished) == finished:
         _open(pool, address + _STAGE_BYTES, scratch)
     return finished > 0
@@ -123,7 +145,7 @@ def serve(pool: int, rank: int, until_done: int) -> int:
             idle = 0
         else:
             idle += 1
-            pause()
+            _pass_time(scratch)
             if idle % 1024 == 0:
                 yield_core()
                 if idle == 1024 or alarm != load_acquire(pool + ALARM):

@@ -17,6 +17,7 @@ from cpu_kernels.panel import WORD_ROW, PanelReader, Prefetcher
 
 TILE_ROWS, TILE_BYTES = 16, 1024
 CHUNK_BLOCKS = 16
+ONCE, ROW_PREFETCH, MODE = True, 0, ""
 _DECODED_BLOCK = 2 * TILE_BYTES
 _CONFIG = bytes([1] + [0] * 15 + [64, 0] * 8 + [0] * 16 + [TILE_ROWS] * 8 + [0] * 8)
 
@@ -92,12 +93,18 @@ def _emit(form: Format, isa: Isa, unit_type: type[TileUnit], e: Emitter, *argume
         operands = [upper, e.index(upper, blocks, TILE_BYTES)]
         with e.loop(length) as block:
             for i in range(height):
-                unit.load(4 + i, e.index(operands[i], block, TILE_BYTES), 0, 64, once=True)
+                unit.load(
+                    4 + i, e.index(operands[i], block, TILE_BYTES), 0, 64, once=ONCE
+                ) if "norows" not in MODE else None
+                for line in range(16 if ROW_PREFETCH else 0):
+                    e.prefetch(
+                        e.add(e.index(operands[i], block, TILE_BYTES), I64(ROW_PREFETCH * TILE_BYTES + 64 * line))
+                    )
                 for j in range(2):
-                    if i == 0:
+                    if i == 0 and "noweights" not in MODE:
                         unit.load(6 + j, e.index(weights, block, _DECODED_BLOCK), 64 * j, WORD_ROW)
                     unit.multiply(2 * i + j, 4 + i, 6 + j)
-            ahead.step()
+            ahead.step() if "noahead" not in MODE else None
         for tile, offset in places.items():
             unit.store(tile, sums, offset, 4 * PANEL)
 

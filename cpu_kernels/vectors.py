@@ -65,10 +65,19 @@ def _exp(e: Emitter, x: Value) -> Value:
     return e.select(e.fcmp_ordered("<", x, _FLOATS(-87.0)), _FLOATS(0.0), e.fmul(series, e.bitcast(exponent, _FLOATS)))
 
 
+def _stream_bf16(e: Emitter, address: Value, low: Value, high: Value) -> None:
+    line = e.shuffle(e.to_bf16(low), e.to_bf16(high), range(32))
+    written = e.store(line, e.pointer(address, line.type), align=64)
+    written.set_metadata("nontemporal", e.module.add_metadata([I32(1)]))
+
+
 load = operation(_vector(_address), lambda e, at: e.read(_FLOATS, at))
 store = operation(types.void(_address, _vector), lambda e, at, value: e.write(value, at))
 load_bf16 = operation(_vector(_address), lambda e, at: e.from_bf16(e.read(Vec(I16, 16), at)))
 store_bf16 = operation(types.void(_address, _vector), lambda e, at, value: e.write(e.to_bf16(value), at))
+# A whole aligned line, past the caches. `drain` must follow before another thread may read it.
+stream_bf16 = operation(types.void(_address, _vector, _vector), _stream_bf16)
+drain = procedure(0, lambda e: e.fence("seq_cst"))
 copy_line = procedure(2, lambda e, target, source: e.write(e.read(_WORDS, source), target))
 splat = operation(_vector(types.float32), lambda e, value: e.splat(value, 16))
 maximum = operation(_binary, lambda e, a, b: _pick(e, ">", a, b))

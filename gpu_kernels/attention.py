@@ -4,6 +4,7 @@ A program serves all query heads of one key-value head, so a page is read once f
 pages are split among programs, and the last of them to end merges the parts.
 """
 
+import math
 from typing import NamedTuple
 
 import torch
@@ -11,9 +12,10 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from gpu_kernels.target import arrives_last, counters, target
+from gpu_kernels.target import arrives_last, await_inputs, chain, counters, target
 
 PAGE = tl.constexpr(64)
+SPLITS = tl.constexpr(64)  # of one token's pages, at most
 
 
 class Inputs(NamedTuple):
@@ -75,31 +77,29 @@ def _store_all(
 @triton.jit
 def _merge(parts: tl.tensor, count: tl.tensor, GROUP: tl.constexpr, WIDTH: tl.constexpr) -> tl.tensor:
     """A part is GROUP rows, each WIDTH outputs and then the log2 of their total weight."""
-    rows, lanes, some = tl.arange(0, GROUP), tl.arange(0, WIDTH), tl.arange(0, 8)
-    peak, total = tl.full((GROUP,), -1e30, tl.float32), tl.zeros((GROUP,), tl.float32)
-    sums = tl.zeros((GROUP, WIDTH), tl.float32)
-    for first in range(0, count, 8):
-        at, present = (
-            parts + ((first + some[:, None]) * GROUP + rows[None, :]) * (WIDTH + 4),
-            first + some[:, None] < count,
-        )
-        sizes = tl.load(at + WIDTH, mask=present, other=-1e30, cache_modifier=".cg")
+    rows, lanes, every = tl.arange(0, GROUP)[None, :], tl.arange(0, WIDTH), tl.arange(0, SPLITS)[:, None]
+    sizes = tl.load(parts + (every * GROUP + rows) * (WIDTH + 4) + WIDTH, every < count, -1e30, cache_modifier=".cg")
+    peak = tl.max(sizes, 0)
+    log_total = peak + tl.log2(tl.sum(tl.exp2(sizes - peak[None, :]), 0))
+    STEP: tl.constexpr = max(1, 8192 // (GROUP * WIDTH))
+    sums = tl.zeros((STEP, GROUP, WIDTH), tl.float32)
+    for first in range(0, count, STEP):
+        some = first + tl.arange(0, STEP)[:, None]
+        at, present = parts + (some * GROUP + rows) * (WIDTH + 4), some < count
         values = tl.load(at[:, :, None] + lanes, mask=present[:, :, None], other=0.0, cache_modifier=".cg")
-        higher = tl.maximum(peak, tl.max(sizes, 0))
-        fade, shares = tl.exp2(peak - higher), tl.exp2(sizes - higher[None, :])
-        sums = sums * fade[:, None] + tl.sum(values * shares[:, :, None], 0)
-        peak, total = higher, total * fade + tl.sum(shares, 0)
-    return sums / total[:, None]
+        shares = tl.exp2(tl.load(at + WIDTH, mask=present, other=-1e30, cache_modifier=".cg") - log_total[None, :])
+        sums += values * shares[:, :, None]
+    return tl.sum(sums, 0)
 
 
 @triton.jit(do_not_specialize=["table_width", "window"])
 def _attend(
     a: Inputs, spans: tl.tensor, out: tl.tensor, parts: tl.tensor, arrivals: tl.tensor, q_norm: tl.tensor,
-    k_norm: tl.tensor,
-    epsilon: tl.tensor, scale: tl.tensor, table_width: tl.tensor, window: tl.tensor,
-    HEADS: tl.constexpr, KV_HEADS: tl.constexpr, DIM: tl.constexpr, ROWS: tl.constexpr,
+    k_norm: tl.tensor, epsilon: tl.tensor, scale: tl.tensor, table_width: tl.tensor, window: tl.tensor,
+    HEADS: tl.constexpr, KV_HEADS: tl.constexpr, DIM: tl.constexpr, ROWS: tl.constexpr, CHAINED: tl.constexpr,
 ) -> None:  # fmt: skip
     """Without `spans`, each token is of a different sequence, and its key and value are stored here."""
+    await_inputs(CHAINED)
     GROUP: tl.constexpr = HEADS // KV_HEADS
     WIDTH: tl.constexpr = triton.next_power_of_2(DIM)
     span = (tl.num_programs(0) - 1 - tl.program_id(0)) // KV_HEADS  # the longest first
@@ -111,7 +111,7 @@ def _attend(
     start, pages = tl.load(a.positions + first), a.page_table + tl.load(a.sequences + first) * table_width
     low, high = tl.maximum(start - window + 1, 0) // PAGE, (start + count - 1) // PAGE + 1
     if spans is None:
-        share = tl.cdiv(high - low, splits)
+        share = tl.maximum(tl.cdiv(high - low, splits), 3)  # a merge costs about as much as two more pages
         splits = tl.cdiv(high - low, share)
         if split >= splits:
             return
@@ -184,31 +184,14 @@ def attention(
     heads, width, table_width = columns // dim - 2 * kv_heads, triton.next_power_of_2(dim), a.page_table.shape[1]
     out, group = a.qkv.new_empty(tokens, heads * dim), triton.next_power_of_2(heads // kv_heads)
     if spans is None:
-        grid, rows = (
-            (tokens * kv_heads, max(1, min(64, 2 * target(device).processors // (tokens * kv_heads)))),
-            max(16, group),
-        )
+        splits = max(1, min(SPLITS.value, target(device).processors // (tokens * kv_heads)))
+        grid, rows = (tokens * kv_heads, splits), max(16, group)
         parts = a.rope.new_empty(*grid, group, width + 4)
     else:
         grid, rows, parts = (len(spans) * kv_heads, 1), span_rows(dim, device), a.rope
         _store_all[(tokens,)](a, k_norm, epsilon, table_width, heads, kv_heads, dim)
-    stages = max(1, min(3, (target(device).shared_bytes - 2 * rows * width) // (256 * width)))
-    _attend[grid](
-        *(
-            a,
-            spans,
-            out,
-            parts,
-            counters(device),
-            q_norm,
-            k_norm,
-            epsilon,
-            scale * 1.4426950408889634,
-            table_width,
-            window,
-        ),
-        *(heads, kv_heads, dim, rows),
-        num_warps=8 if rows == 128 else 4,
-        num_stages=stages,
-    )
+    stages = max(1, min(5, (target(device).shared_bytes - 2 * rows * width) // (256 * width)))
+    tensors = a, spans, out, parts, counters(device), q_norm, k_norm
+    numbers = epsilon, scale * math.log2(math.e), table_width, window, heads, kv_heads, dim, rows
+    _attend[grid](*tensors, *numbers, num_warps=8 if rows == 128 else 4, num_stages=stages, **chain(device))
     return out

@@ -10,7 +10,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from gpu_kernels.target import arrives_last, counters, target
+from gpu_kernels.target import arrives_last, await_inputs, chain, counters, target
 
 
 class Mailbox(NamedTuple):
@@ -45,7 +45,9 @@ def _fence(NATIVE: tl.constexpr) -> None:
 def _dispatch(
     x: tl.tensor, ids: tl.tensor, weights: tl.tensor, table: tl.tensor, mailbox: Mailbox, flags: Flags, job: tl.int64,
     arrivals: tl.tensor, HIDDEN: tl.constexpr, TOP_K: tl.constexpr, PICKS: tl.constexpr, NATIVE: tl.constexpr,
+    CHAINED: tl.constexpr,
 ) -> None:  # fmt: skip
+    await_inputs(CHAINED)
     token, tokens = tl.program_id(0), tl.num_programs(0)
     columns, choices = tl.arange(0, triton.next_power_of_2(HIDDEN)), tl.arange(0, triton.next_power_of_2(TOP_K))
     row, picks = token.to(tl.int64) * HIDDEN + columns, token * TOP_K + choices
@@ -82,7 +84,17 @@ def dispatch(
     picks = max(triton.next_power_of_2(ids.numel()), 1 if len(x) == 1 else 256) if flags else 0
     shape = x.shape[1], ids.shape[1], picks
     _dispatch[(len(x),)](
-        x, ids, weights, table, mailbox, flags, job, counters(x.device), *shape, target(x.device).native
+        x,
+        ids,
+        weights,
+        table,
+        mailbox,
+        flags,
+        job,
+        counters(x.device),
+        *shape,
+        target(x.device).native,
+        **chain(x.device),
     )
 
 
@@ -104,11 +116,22 @@ def _await(flags: Flags, nanoseconds: tl.tensor, NATIVE: tl.constexpr) -> None:
 
 
 @triton.jit(do_not_specialize=["nanoseconds"])
+def _wait(flags: Flags, nanoseconds: tl.int64, NATIVE: tl.constexpr) -> None:
+    _await(flags, nanoseconds, NATIVE)
+
+
+def wait(flags: Flags, seconds: float) -> None:
+    """Hold back later kernels until a job that the host started has ended."""
+    _wait[(1,)](flags, int(seconds * 1e9), target(flags.pending.device).native, num_warps=1)
+
+
+@triton.jit(do_not_specialize=["nanoseconds"])
 def _collect(
     results: tl.tensor, ids: tl.tensor, weights: tl.tensor, table: tl.tensor, reply: tl.tensor, flags: Flags,
     nanoseconds: tl.int64, out: tl.tensor, HIDDEN: tl.constexpr, TOP_K: tl.constexpr, BLOCK: tl.constexpr,
-    NATIVE: tl.constexpr,
+    NATIVE: tl.constexpr, CHAINED: tl.constexpr,
 ) -> None:  # fmt: skip
+    await_inputs(CHAINED)
     token, columns = tl.program_id(0).to(tl.int64), tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
     total, inside, on_cpu = tl.zeros((BLOCK,), tl.float32), columns < HIDDEN, False
     for choice in tl.static_range(TOP_K):
@@ -142,17 +165,16 @@ def collect(
     With flags, wait up to `seconds` for that reply.
     """
     (tokens, hidden), block, native = out.shape, 1024, target(out.device).native
-    _collect[tokens, triton.cdiv(hidden, block)](
-        results, ids, weights, table, reply, flags, int(seconds * 1e9), out, hidden, ids.shape[1], block, native
-    )
+    arguments = results, ids, weights, table, reply, flags, int(seconds * 1e9), out, hidden, ids.shape[1], block, native
+    _collect[tokens, triton.cdiv(hidden, block)](*arguments, **chain(out.device))
 
 
 @triton.jit(do_not_specialize=["count"])
-def _fetch(source: tl.tensor, out: tl.tensor, count: tl.tensor) -> None:
+def _copy(source: tl.tensor, out: tl.tensor, count: tl.tensor) -> None:
     at = tl.program_id(0) * 1024 + tl.arange(0, 1024)
     tl.store(out + at, tl.load(source + at, mask=at < count), mask=at < count)
 
 
-def fetch(source: Tensor, out: Tensor) -> None:
-    """Copy a little pinned memory with a kernel. The copy engine would first finish the weights that it is moving."""
-    _fetch[(triton.cdiv(out.numel(), 1024),)](source, out, out.numel())
+def copy(source: Tensor, out: Tensor) -> None:
+    """Copy a little to or from pinned memory. The copy engine would first finish the weights that it is moving."""
+    _copy[(triton.cdiv(out.numel(), 1024),)](source, out, out.numel())

@@ -11,8 +11,8 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from gpu_kernels import decode
-from gpu_kernels.target import target
+from gpu_kernels import decode, matvec
+from gpu_kernels.target import await_inputs, chain, target
 
 
 class Sorted(NamedTuple):
@@ -64,6 +64,17 @@ def _find_rows(
     return slot, found
 
 
+@triton.jit
+def _load_as_words(scales: tl.tensor, odd: tl.tensor) -> tl.tensor:
+    """Triton pipelines no load of under 32 bits, so a 16-bit scale comes with its neighbour."""
+    if scales.dtype.element_ty == tl.float32:
+        found = tl.load(scales)
+    else:
+        both = tl.load((scales - odd).to(tl.pointer_type(tl.int32)))
+        found = (both >> (16 * odd)).to(tl.int16).to(scales.dtype.element_ty, bitcast=True)
+    return found
+
+
 @triton.jit(do_not_specialize=["tokens", "experts"])
 def _matmul(
     x: tl.tensor, words: tl.tensor, scales: tl.tensor, out: tl.tensor, bias: tl.tensor,
@@ -71,8 +82,9 @@ def _matmul(
     SLOT_BYTES: tl.constexpr, PANEL_BYTES: tl.constexpr, SCALE_BYTES: tl.constexpr, N: tl.constexpr, K: tl.constexpr,
     ELEMENT: tl.constexpr, BITS: tl.constexpr, GROUP: tl.constexpr, GATED: tl.constexpr, PICKS_A_ROW: tl.constexpr,
     MODE: tl.constexpr, EXPERTS: tl.constexpr, ROWS: tl.constexpr, BLOCK_N: tl.constexpr, BLOCK_K: tl.constexpr,
-    NATIVE: tl.constexpr,
+    NATIVE: tl.constexpr, CHAINED: tl.constexpr,
 ) -> None:  # fmt: skip
+    await_inputs(CHAINED)
     PANELS: tl.constexpr = (N + 31) // 32 * (2 if GATED else 1)
     COLUMNS: tl.constexpr = (PANELS * 32 + BLOCK_N - 1) // BLOCK_N
     tile, column = tl.program_id(0) // COLUMNS, tl.program_id(0) % COLUMNS
@@ -94,27 +106,39 @@ def _matmul(
     inputs = tl.arange(0, BLOCK_K)
     x += (rows // PICKS_A_ROW).to(tl.int64)[None, :] * K + inputs[:, None]
     sums = tl.zeros((BLOCK_N, ROWS), tl.float32)
+    TYPE: tl.constexpr = x.dtype.element_ty
+    SCALED: tl.constexpr = BITS <= 8 and GROUP > 0
+    LATE: tl.constexpr = SCALED and GROUP % BLOCK_K == 0 and 2 * ROWS <= BLOCK_K  # the sums are fewer than the weights
+    if LATE:
+        upcoming = tl.load(scales)  # one round early, since Triton pipelines only the loads that feed a dot
     for k in range(0, K, BLOCK_K):
         packed = tl.load(words + k * BITS)
+        if LATE:
+            scale, upcoming = upcoming, tl.load(scales + tl.minimum(k + BLOCK_K, K - 1) // GROUP * 32)
         if BITS > 8:
-            weights = decode.floats(packed, ELEMENT).to(x.dtype.element_ty)
+            weights = decode.floats(packed, ELEMENT).to(TYPE)
+        elif SCALED and not LATE:
+            starts = quads[None, :] * (128 // BITS)
+            scale = _load_as_words(scales[:, None] + (k + starts) // GROUP * 32, outputs[:, None] % 2).to(TYPE)
+            weights = decode.integers(packed, tl.broadcast_to(scale[:, :, None], packed.shape), TYPE, BITS, NATIVE)
         else:
-            if GROUP == 0:
-                scale = tl.full((1, 1), 1.0, tl.float32)
-            elif GROUP % BLOCK_K == 0:
-                scale = tl.load(scales + k // GROUP * 32)[:, None]
-            else:
-                scale = tl.load(scales[:, None] + (k + quads[None, :] * (128 // BITS)) // GROUP * 32)
-            scale = tl.broadcast_to(scale.to(x.dtype.element_ty)[:, :, None], packed.shape)
-            weights = decode.integers(packed, scale, BITS, NATIVE)
+            weights = decode.integers(packed, None, TYPE, BITS, NATIVE)
         wanted = rows[None, :] >= 0 if K % BLOCK_K == 0 else (rows[None, :] >= 0) & (k + inputs[:, None] < K)
-        sums = tl.dot(weights, tl.load(x + k, mask=wanted, other=0.0), sums)
+        values = tl.load(x + k, mask=wanted, other=0.0)
+        if LATE:
+            sums += tl.dot(weights, values) * scale.to(tl.float32)[:, None]
+        else:
+            sums = tl.dot(weights, values, sums)
+            if NATIVE:
+                # Hopper multiplies in the background, and Triton 3.6 lets the next round overwrite the registers that
+                # hold the weights meanwhile. Touching the sums makes it wait.
+                sums = tl.inline_asm_elementwise("mov.b32 $0, $1;", "=f,f", [sums], tl.float32, True, 1)
 
     if BITS <= 8 and GROUP == 0:
         sums *= tl.load(scales).to(tl.float32)[:, None]
     if GATED:
         gate, up = sums.reshape(BLOCK_N // 64, 2, 32, ROWS).permute(0, 2, 3, 1).split()
-        result = (gate * tl.sigmoid(gate) * up).reshape(BLOCK_N // 2, ROWS)
+        result = matvec.swiglu(gate, up).reshape(BLOCK_N // 2, ROWS)
         places = column * (BLOCK_N // 2) + tl.arange(0, BLOCK_N // 2)
     else:
         result, places = sums, outputs
@@ -126,12 +150,14 @@ def _matmul(
 
 def choose_tiles(layout: Any, rows: float, shared_bytes: int) -> Tiles:
     """For `rows` rows an expert on average. Few heights, since each one is compiled."""
-    if rows <= 12:
-        tiles = Tiles(16, 64, 256, 4, 4)
-    elif rows <= 64:
-        tiles = Tiles(64, 128, 128, 4, 3)
+    if rows <= 10:
+        tiles = Tiles(16, 64, 128, 4, 3)
+    elif rows <= 24:
+        tiles = Tiles(32, 128, 128, 4, 3)
+    elif rows <= 96:
+        tiles = Tiles(64, 128, 64, 4, 4 if layout.format.quantized else 3)
     else:
-        tiles = Tiles(128, 128, 64, 4, 4)
+        tiles = Tiles(128, 128, 64, 8, 4 if layout.format.quantized else 3)
     inputs = tiles.inputs
     while inputs > 32 and (
         layout.blocks * 32 % inputs
@@ -164,12 +190,15 @@ def _launch(layout: Any, weights: Tensor, tiles: Tiles, count: int, *tensors: An
         NATIVE=target(x.device).native,
         num_warps=tiles.warps,
         num_stages=tiles.stages,
+        **chain(x.device),
         **constants,
     )
 
 
 def linear(layout: Any, weights: Tensor, bias: Tensor | None, x: Tensor, out: Tensor) -> None:
     """out [tokens, outputs] = x [tokens, inputs] @ weights.T + bias. `weights` is uint8, packed as `layout` says."""
+    if len(x) == 1 and matvec.supports(layout):
+        return matvec.launch(layout, weights, x, out, bias=bias)
     tiles = choose_tiles(layout, len(x), target(x.device).shared_bytes)
     constants = {"SLOT_BYTES": 0, "GATED": False, "PICKS_A_ROW": 1, "MODE": "dense", "EXPERTS": 0}
     _launch(
@@ -192,6 +221,9 @@ def experts(layout: Any, slots: Slots, x: Tensor, picks: Tensor | Sorted, inner:
         (layout.up, slots.weights, x, inner, True),
         (layout.down, slots.weights[:, layout.down_offset :], inner, out, False),
     ):
+        if not isinstance(picks, Sorted) and matvec.supports(matrix):
+            matvec.launch(matrix, weights, source, result, routing=(picks, table), gated=gated)
+            continue
         tiles = choose_tiles(matrix, mean if grouped else 1, target(x.device).shared_bytes)
         count = min(most, most // tiles.rows + slots.held) if grouped else total
         _launch(

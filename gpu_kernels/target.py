@@ -1,4 +1,4 @@
-"""What kernels need to know of the device that they run on, and how the programs of one launch meet."""
+"""What kernels need to know of the device that they run on, and how programs and launches meet."""
 
 import functools
 from typing import Any, NamedTuple
@@ -12,20 +12,36 @@ class Target(NamedTuple):
     native: bool  # False in Triton's interpreter, which has no inline assembly
     processors: int
     shared_bytes: int
+    chained: bool  # a kernel may start before the one ahead of it ends; see `await_inputs`
 
 
 @functools.cache
 def target(device: torch.device) -> Target:
     if device.type != "cuda":
-        return Target(False, 4, 99 << 10)
+        return Target(False, 4, 99 << 10, False)
     properties: Any = torch.cuda.get_device_properties(device)
-    return Target(True, properties.multi_processor_count, properties.shared_memory_per_block_optin)
+    return Target(
+        True, properties.multi_processor_count, properties.shared_memory_per_block_optin, properties.major >= 9
+    )
 
 
 @functools.cache
 def counters(device: torch.device) -> torch.Tensor:
     """Zeroed int32 for `arrives_last`. Launches that share them must run one after another."""
     return torch.zeros(1 << 16, dtype=torch.int32, device=device)
+
+
+@triton.jit
+def await_inputs(CHAINED: tl.constexpr) -> None:
+    """Let the next kernel start, and wait for the last one to end. Before this, a kernel may only read constants."""
+    if CHAINED:
+        tl.extra.cuda.gdc_launch_dependents()
+        tl.extra.cuda.gdc_wait()
+
+
+def chain(device: torch.device) -> dict[str, bool]:
+    """The keywords that launch a kernel which calls `await_inputs`."""
+    return dict.fromkeys(("CHAINED", "launch_pdl"), target(device).chained)
 
 
 @triton.jit

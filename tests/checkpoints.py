@@ -116,6 +116,7 @@ def token_by_token(model, ids, prompt=3):
     runner.tokens.clear()
     rows = [runner.prefill(ids[:prompt].tolist()).cpu().clone()]
     for token in ids[prompt:].tolist():
-        rows.append(runner.step(token).cpu().clone())
+        logits = runner.step(token)
         runner.wait()
+        rows.append(logits.clone())
     return torch.cat(rows)

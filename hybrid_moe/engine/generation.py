@@ -18,8 +18,8 @@ def generate_ids(
     """Emit up to `limit` tokens, each while the GPU works on the next. True if a stop token ended them."""
     logits = runner.prefill(prompt)
     for count in range(1, limit + 1):
-        token = sample(logits)
         runner.wait()
+        token = sample(logits)
         if token in stops:
             return True
         if runner.device.type != "cuda":

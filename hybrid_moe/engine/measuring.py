@@ -13,8 +13,9 @@ from cpu_kernels.memory import allocate
 from hybrid_moe.engine.generation import generate_ids
 from hybrid_moe.engine.runner import Runner
 from hybrid_moe.engine.sampling import Sampler
-from hybrid_moe.moe.backend import Router
+from hybrid_moe.models.decoder import Layer
 
+FORESEEN = 0.85  # of its picks, by the next layer's router on this layer's input, in Qwen3-30B-A3B
 _READ_BYTES = 2 << 30
 
 
@@ -32,30 +33,36 @@ class Decode:
 class ForcedRouting:
     """Replaces the routers' picks, which still cost their time, with uniform ones.
 
-    A model with random weights soon repeats itself, and would then run from the L3 cache.
+    A model with random weights soon repeats itself, and would then run from the L3 cache. The forecast of a layer's
+    picks is forced too: each is right with the chance `foreseen`.
     """
 
-    def __init__(self, runner: Runner) -> None:
-        spec, self._rng = runner.decoder.spec, np.random.default_rng(0)
-        self._ids = torch.zeros(spec.depth, runner.chunk, spec.top_k, dtype=torch.int32, device=runner.device)
+    def __init__(self, runner: Runner, foreseen: float = FORESEEN) -> None:
+        spec, self._rng, self.foreseen = runner.decoder.spec, np.random.default_rng(0), foreseen
+        self._ids = torch.zeros(2, spec.depth, runner.chunk, spec.top_k, dtype=torch.int32, device=runner.device)
         self._experts = spec.experts
         for index, layer in enumerate(runner.decoder.layers):
             if index not in spec.dense_layers:
-                layer.route = self._forced(layer.route, self._ids[index])
+                self._force(layer, *self._ids[:, index])
         self.apply(self.draw(runner.chunk))
         runner.capture()
 
     @staticmethod
-    def _forced(route: Router, ids: Tensor) -> Router:
-        return lambda x: (ids[: len(x)], route(x)[1])
+    def _force(layer: Layer, ids: Tensor, forecast: Tensor) -> None:
+        route = layer.route
+        layer.route = lambda x: (ids[: len(x)], route(x)[1])
+        layer.experts.foresee = lambda x: forecast[: len(route(x)[0])]
 
     def draw(self, tokens: int) -> Tensor:
-        depth, _, top_k = self._ids.shape
-        picks = self._rng.random((depth, tokens, self._experts), np.float32).argpartition(top_k - 1)[:, :, :top_k]
-        return torch.from_numpy(picks.astype(np.int32)).to(self._ids.device)
+        """Picks and their forecast: [2, depth, tokens, top_k]."""
+        _, depth, _, top_k = self._ids.shape
+        ranked = self._rng.random((depth, tokens, self._experts), np.float32).argpartition(top_k - 1)
+        picks, others = ranked[:, :, :top_k], ranked[:, :, -top_k:]
+        forecast = np.where(self._rng.random(picks.shape) < self.foreseen, picks, others)
+        return torch.from_numpy(np.stack([picks, forecast]).astype(np.int32)).to(self._ids.device)
 
     def apply(self, picks: Tensor) -> None:
-        self._ids[:, : picks.shape[1]] = picks
+        self._ids[:, :, : picks.shape[2]] = picks
 
 
 def _prompt(runner: Runner, tokens: int) -> list[int]:
@@ -78,7 +85,7 @@ def time_decode(runner: Runner, context: int, tokens: int, forced: ForcedRouting
     layers = [
         layer.experts for i, layer in enumerate(runner.decoder.layers) if i not in runner.decoder.spec.dense_layers
     ]
-    picks = forced.draw(tokens).split(1, dim=1) if forced else ()
+    picks = forced.draw(tokens).split(1, dim=2) if forced else ()
     greedy = Sampler()
     times: list[float] = []
 

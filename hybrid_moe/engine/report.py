@@ -27,9 +27,7 @@ def describe(spec: Spec, blueprint: Blueprint, hardware: Hardware, needs: Needs,
     ram += f", embeddings ({size(needs.embedding)})"
     workers = f"{hardware.isa.name} kernels on {hardware.threads} thread{'s' * (hardware.threads > 1)}"
     workers += f" in {hardware.nodes} NUMA nodes" * (hardware.nodes > 1)
-    model = (
-        f"{spec.family}: {spec.depth} layers of {spec.experts} experts, top {spec.top_k}, in {' and '.join(formats)}"
-    )
+    model = f"{spec.family}: {spec.depth} layers of {spec.experts} experts, top {spec.top_k}; {' and '.join(formats)}"
     if hardware.backend == "cpu":
         return [model, f"CPU: {ram}, {dense}; {workers}", "GPU: not used"]
     name = torch.cuda.get_device_name(hardware.device) if hardware.gpu else "played by the CPU"

@@ -23,6 +23,7 @@ class Runner:
         pinned = self.device.type == "cuda"
         self._host = torch.zeros(decoder.spec.hidden + 1, dtype=torch.float32, device="cpu", pin_memory=pinned)
         self._embedding, self._position = self._host[:-1].numpy(), self._host[-1:].view(torch.int32).numpy()
+        self._logits = torch.zeros(1, decoder.spec.vocabulary, dtype=torch.float32, device="cpu", pin_memory=pinned)
         self.capture()
 
     def _batch(self, start: int, count: int) -> Batch:
@@ -34,7 +35,7 @@ class Runner:
 
     def capture(self) -> None:
         """Compile all that a decode step needs, and record it. This empties the cache."""
-        decoder, host, given = self.decoder, self._host, self._host.to(self.device)
+        decoder, host, given, out = self.decoder, self._host, self._host.to(self.device), self._logits
         batch = self._batch(0, 1)._replace(positions=given[-1:].view(torch.int32), decoding=True)
 
         def step() -> Tensor:
@@ -42,7 +43,7 @@ class Runner:
                 given.copy_(host, non_blocking=True)
             logits = decoder(given[None, :-1], batch, last=1)
             assert logits is not None
-            return logits
+            return logits if given is host else out.copy_(logits, non_blocking=True)
 
         self.tokens, self._position[0] = [], 0
         self.pool.wake()
@@ -59,7 +60,7 @@ class Runner:
             self._step = lambda: graph.replay() or logits  # type: ignore[func-returns-value]
 
     def step(self, token: int) -> Tensor:
-        """Start on the next token, after a `wait`. Its logits [1, vocabulary] last until the next step."""
+        """Start on the next token, after a `wait`. Its logits [1, vocabulary] are in RAM after the next `wait`."""
         self.pool.wake()
         self._embedding[:], self._position[0] = self.decoder.embed_on_host(np.array([token]))[0], len(self.tokens)
         logits = self._step()
@@ -84,7 +85,7 @@ class Runner:
         kept = next((index for index, (old, new) in pairs if old != new), min(len(self.tokens), len(ids) - 1))
         del self.tokens[kept:]
         (logits,) = self._extend(ids[kept:], self.chunk, every_token=False)
-        return logits
+        return logits.cpu()
 
     def score(self, ids: Sequence[int], out: Tensor) -> None:
         """Fill `out` [tokens, vocabulary] with the logits of every token, on any device."""

@@ -1,4 +1,4 @@
-"""Chooses the next token. On the host this uses NumPy: torch's thread pool would spin against our workers."""
+"""Chooses the next token. This uses NumPy, since torch's thread pool would spin against our workers."""
 
 import numpy as np
 from torch import Tensor
@@ -10,33 +10,34 @@ class Sampler:
     def __init__(self, temperature: float = 0, top_k: int = 0, top_p: float = 1, seed: int | None = None) -> None:
         self.temperature, self.top_k, self.top_p, self._rng = temperature, top_k, top_p, np.random.default_rng(seed)
 
-    def _candidates(self, logits: Tensor) -> tuple[np.ndarray, np.ndarray]:
-        """Scores, and their tokens. A NaN counts as the highest score."""
-        count = 1 if self.temperature == 0 else min(self.top_k or len(logits), len(logits))
-        if count == len(logits):
-            return logits.cpu().numpy(), np.arange(count)
-        if logits.is_cuda:
-            scores, tokens = logits.max(0, keepdim=True) if count == 1 else logits.topk(count)
-            return scores.cpu().numpy(), tokens.cpu().numpy()
-        values = logits.numpy()
-        best = values.argmax(0, keepdims=True) if count == 1 else np.argpartition(values, -count)[-count:]
-        return values[best], best
+    def _candidates(self, scores: np.ndarray) -> np.ndarray:
+        """The `top_k` likeliest tokens, by rising id."""
+        count = min(self.top_k or len(scores), len(scores))
+        if count == len(scores):
+            return np.arange(count)
+        # Each column's best is a different token, so the best of those bound the scores worth sorting.
+        columns = min(max(1024, count), len(scores))
+        best = scores[: len(scores) // columns * columns].reshape(-1, columns).max(0)
+        near = np.flatnonzero(scores >= np.partition(best, -count)[-count])
+        return np.sort(near[np.argpartition(scores[near], -count)[-count:]])
 
     def __call__(self, logits: Tensor) -> int:
-        """From logits [1, vocabulary]."""
-        scores, tokens = self._candidates(logits[0])
-        if not np.isfinite(scores.max()):
+        """From logits [1, vocabulary] in RAM."""
+        scores = logits.numpy()[0]
+        likeliest = int(scores.argmax())  # or the first NaN
+        if not np.isfinite(scores[likeliest]):
             raise HybridMoeError(
                 "The model's output is not finite. Its weights are probably damaged: download them again."
             )
-        if len(tokens) == 1:
-            return int(tokens[0])
+        if self.temperature == 0:
+            return likeliest
+        tokens = self._candidates(scores)
+        scores = scores[tokens]
         shares = np.exp((scores.astype(np.float64) - scores.max()) / max(self.temperature, 1e-9))
         shares /= shares.sum()
         if self.top_p < 1:
-            likely = np.flatnonzero(
-                shares >= min(shares.max(), (1 - self.top_p) / len(shares))
-            )  # the rest cannot be kept
+            floor = min(shares.max(), (1 - self.top_p) / len(shares))  # no token below it can be kept
+            likely = np.flatnonzero(shares >= floor)
             order = likely[np.argsort(-shares[likely], kind="stable")]
             order = order[: np.searchsorted(shares[order].cumsum(), self.top_p) + 1]
             shares, tokens = shares[order], tokens[order]

@@ -41,7 +41,9 @@ class Layer:
         self.qk_norms = [_vector(entry, ops.device) for entry in weights.qk_norms]
         self.qkv, self.output = [ops.linear(projection) for projection in weights.qkv], ops.linear(weights.output)
         if weights.router:
-            self.route: Router = self.backend.router(weights.router, spec.top_k, spec.renormalize)
+            route = self.backend.router(weights.router, spec.top_k, spec.renormalize)
+            self.route: Router = route
+            self.experts.foresee = lambda x: route(x)[0]
         else:
             ids = torch.zeros(self._chunk, 1, dtype=torch.int32, device=ops.device)
             shares = torch.ones_like(ids, dtype=torch.float32)

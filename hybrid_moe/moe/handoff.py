@@ -1,13 +1,16 @@
 """Owns the pinned memory through which the GPU and the CPU workers pass a layer's input and output."""
 
+import itertools
 import logging
 import time
 from collections.abc import Sequence
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from cpu_kernels import scheduler
+from cpu_kernels.experts import FORECAST
 from cpu_kernels.pool import Job, Pool
 from gpu_kernels import handoff
 from hybrid_moe.errors import HybridMoeError
@@ -35,7 +38,15 @@ class Handoff:
             reply=pinned(capacity, hidden),
             tokens=pinned(1, dtype=torch.int64),
         )
-        self._jobs = {layer: Job(layer.cpu.stages(*(part.numpy() for part in self.mailbox))) for layer in layers}
+        self._forecasts = dict(zip(layers, pinned(len(layers), FORECAST, dtype=torch.int32), strict=True))
+        for layer, forecast in self._forecasts.items():
+            layer.cpu.forecast = forecast.numpy()
+        self.successors = dict(itertools.pairwise(layers))
+        x, self._ids, weights, reply, tokens = (part.numpy() for part in self.mailbox)
+        self._jobs = {
+            layer: Job(layer.cpu.stages(x, self._ids, weights, reply, tokens, later and later.cpu))
+            for layer, later in itertools.zip_longest(layers, layers[1:])
+        }
         on_device = (torch.zeros(1, dtype=torch.int64, device=device) for _ in range(2))
         self._flags = handoff.Flags(
             word(scheduler.BELL), word(scheduler.DONE), pinned(1, dtype=torch.int64), *on_device
@@ -69,9 +80,18 @@ class Handoff:
         if self._sent and not by_flags:
             self._sent.record()
 
-    def start(self, layer: Split) -> None:
+    def forecast(self, layer: Split, x: Tensor) -> None:
+        """Tell the workers what the next layer will probably pick: what its router picks for this layer's input."""
+        if (later := self.successors.get(layer)) and later.foresee:
+            handoff.copy(ids := later.foresee(x), self._forecasts[later][: ids.numel()])
+
+    def start(self, layer: Split, withdrawn: np.ndarray | None = None, tokens: int = 0) -> None:
+        """The picks of `tokens` tokens are taken back for each expert at which `withdrawn` is true."""
         if self._sent:
             self._sent.synchronize()
+        if withdrawn is not None:
+            ids = self._ids[:tokens]
+            ids[withdrawn[ids]] = -1
         self.pool.submit(self._jobs[layer])
 
     def receive(
@@ -85,12 +105,14 @@ class Handoff:
         by_flags: bool,
     ) -> None:
         """Sum the CPU's reply and the GPU's results."""
-        if by_flags:
-            seconds = _LEAST_SECONDS + ids.numel() * layer.layout.nbytes / _LEAST_BYTES_A_SECOND
-            handoff.collect(results, ids, weights, table, out, self.mailbox.reply, self._flags, seconds)
-        else:
+        seconds = _LEAST_SECONDS + ids.numel() * layer.layout.nbytes / _LEAST_BYTES_A_SECOND
+        if not self.flags_work:
             self.pool.sync()
-            handoff.collect(results, ids, weights, table, out, self.mailbox.reply)
+        elif not by_flags:  # the GPU waits, so that Python can queue the next layer meanwhile
+            handoff.wait(self._flags, seconds)
+        handoff.collect(
+            results, ids, weights, table, out, self.mailbox.reply, self._flags if by_flags else None, seconds
+        )
 
     def check(self) -> None:
         if self._failed[0]:

@@ -1,7 +1,7 @@
 """One layer's experts in memory: each on the GPU or in RAM, never both."""
 
 import functools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import numpy as np
 import torch
@@ -22,6 +22,7 @@ class Split:
         self.host_table = np.full(self.count, -1, np.int32)  # each expert's slot
         self.host_table[list(on_gpu)] = range(len(on_gpu))
         self.table = torch.tensor(self.host_table, device=device)
+        self.foresee: Callable[[torch.Tensor], torch.Tensor] | None = None  # likely ids, from an earlier layer's input
 
     def loaders(self, experts: Sequence[Expert]) -> list[Loader]:
         """Calls that fill the memory, in any order or at once."""

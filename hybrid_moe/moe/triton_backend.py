@@ -38,6 +38,8 @@ class TritonBackend(Backend):
             by_flags = self.handoff.flags_work and len(x) <= FLAG_TOKENS
             self.handoff.send(layer, x, ids, weights, layer.table, by_flags)
             results = self._resident(layer, x, ids)
+            if by_flags and len(x) == 1:
+                self.handoff.forecast(layer, x)
             if not by_flags:
                 self.handoff.start(layer)
             self.handoff.receive(layer, results, ids, weights, layer.table, out, by_flags)

@@ -36,3 +36,12 @@ def choose_streamed(costs: Costs, counts: np.ndarray, expert_bytes: int, mail_by
     seconds = expert_bytes * np.maximum(left, costs.link * np.arange(len(left)))
     seconds[:-1] += mail_bytes * costs.link
     return np.sort(order[: seconds.argmin()])
+
+
+def head_start(streamed: int, shared: bool, group: int, groups: int) -> int:
+    """How many of the next layer's experts to copy before their rows are known, to use the link during attention.
+
+    A layer that streamed all it needed is bound by the link, and its successor gets the whole ring. Where the CPU has a
+    share, attention is short, and a blind copy may be of an expert that has few rows or none.
+    """
+    return min(streamed // 5, group) if shared else min(streamed, group * groups)

@@ -8,8 +8,7 @@ from triton.runtime import driver
 from triton.runtime.jit import JITFunction
 
 from cpu_kernels.layout import ExpertLayout, Format
-from gpu_kernels import attention, handoff, matmul, norm, routing
-from gpu_kernels.target import Target
+from gpu_kernels import attention, handoff, matmul, matvec, norm, routing, target
 
 CAPABILITY = int(sys.argv[1])
 SHARED_BYTES = (227 if CAPABILITY == 90 else 99) << 10
@@ -59,7 +58,8 @@ def compile_the_rest(tokens):
     routing.route(x, zeros(128, 2048), 8, True)
     handoff.dispatch(x, ids, weights, table, mailbox, flags, 1 << 40)
     handoff.collect(zeros(8 * tokens, 2048), ids, weights, table, x, mailbox.reply, flags, 1.0)
-    handoff.fetch(table, table)
+    handoff.wait(flags, 1.0)
+    handoff.copy(table, table)
     inputs = attention.Inputs(
         zeros(tokens, 40 * 128), zeros(2, 4, 2, 64, 128), floats(9, 128), ints(tokens), ints(tokens), ints(1, 2)
     )
@@ -68,8 +68,8 @@ def compile_the_rest(tokens):
 
 driver.set_active(Driver())
 JITFunction.run = compile_only
-for module in (attention, handoff, matmul):
-    module.target = lambda device: Target(True, 128, SHARED_BYTES)
+for module in (attention, handoff, matmul, matvec, target):
+    module.target = lambda device: target.Target(True, 128, SHARED_BYTES, CAPABILITY >= 90)
 for form, tokens in [
     (Format("int4", 32), 1),
     (Format("int4", 128), 4096),

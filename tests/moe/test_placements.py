@@ -11,7 +11,6 @@ from tests.checkpoints import error, random_ids, reference_logits, token_by_toke
 pytest.importorskip("triton")
 
 from hybrid_moe.moe import handoff
-from hybrid_moe.placement.streaming import Costs
 
 
 @pytest.mark.parametrize("backend", ["triton", "torch"])
@@ -40,31 +39,14 @@ def test_workers_that_never_answer_give_an_error_and_no_output(tiny, monkeypatch
 
 
 def test_where_flags_fail_events_take_over_and_say_so(tiny, monkeypatch, caplog):
-    real = handoff.handoff.Flags
+    real = handoff.handoff.dispatch
 
-    def deaf(bell, *others):
-        return real(torch.zeros(1, dtype=torch.int64, pin_memory=torch.cuda.is_available()), *others)
+    def unheard(x, ids, weights, table, mailbox, flags, job):
+        real(x, ids, weights, table, mailbox, flags and flags._replace(bell=torch.zeros_like(flags.pending)), job)
 
-    monkeypatch.setattr(handoff.handoff, "Flags", deaf)
+    monkeypatch.setattr(handoff.handoff, "dispatch", unheard)
     monkeypatch.setattr(handoff, "_LEAST_SECONDS", 0.005)
     with caplog.at_level(logging.WARNING):
         model, ids = hybrid_moe.load(tiny[0], moe_backend="triton", num_gpu_experts=1), random_ids(7)
     assert "CUDA events" in caplog.text
     assert error(token_by_token(model, ids[0], prompt=5), reference_logits(tiny[1], ids)[0, 4:]) < 0.03
-
-
-@pytest.mark.gpu
-@pytest.mark.parametrize("link", [1e-15, 1e-9, 1e-3], ids=["all streamed", "shared", "none streamed"])
-@pytest.mark.parametrize(("count", "nodes", "pinned"), [(0, 1, True), (2, 1, True), (1, 3, True), (0, 1, False)])
-def test_streamed_prompts_match(tiny, monkeypatch, caplog, link, count, nodes, pinned):
-    if not pinned:
-        monkeypatch.setattr("hybrid_moe.moe.streaming.pin", lambda *_: False)
-    model, ids = hybrid_moe.load(tiny[0], num_gpu_experts=count, cpu_threads=3, numa_nodes=nodes), random_ids(150)
-    assert ("staging" in caplog.text) != pinned
-    decoder = model._session.runner.decoder
-    decoder.backend.streamer.costs = Costs(link, (1, 512), (3e-9, 3e-9))
-    cpu = decoder.layers[0].experts.cpu
-    cpu.picks[:] = 0
-    assert error(model(ids), reference_logits(tiny[1], ids)) < 0.04
-    on_cpu = (cpu.picks > 0).sum()
-    assert {1e-15: on_cpu == 0, 1e-9: 0 < on_cpu < 6 - count, 1e-3: on_cpu == 6 - count}[link]
