@@ -326,6 +326,7 @@ class Experts:
         weights: np.ndarray,
         out: np.ndarray,
         tokens: np.ndarray | None = None,
+        *,
         successor: "Experts | None" = None,
     ) -> list[Stage]:
         """out[t] = the sum over k of weights[t, k] * expert ids[t, k] of x[t]. Experts that are not here add nothing.

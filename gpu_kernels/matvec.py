@@ -64,7 +64,7 @@ def _matvec(
             word = step + tl.arange(0, BLOCK)[:, None]
             packed = tl.load(words + word * 32, mask=word < WORDS, other=0)
             scale = tl.load(scales + word // (GROUP * BITS // 32) * 32, mask=word < WORDS, other=0.0)
-            loaded += ((word, packed, scale),)
+            loaded += ((word, packed, scale),)  # type: ignore[assignment]
         if ids is None and start == 0:
             await_inputs(CHAINED)
         for index in tl.static_range(len(loaded)):

@@ -44,7 +44,7 @@ class Handoff:
         self.successors = dict(itertools.pairwise(layers))
         x, self._ids, weights, reply, tokens = (part.numpy() for part in self.mailbox)
         self._jobs = {
-            layer: Job(layer.cpu.stages(x, self._ids, weights, reply, tokens, later and later.cpu))
+            layer: Job(layer.cpu.stages(x, self._ids, weights, reply, tokens, successor=later.cpu if later else None))
             for layer, later in itertools.zip_longest(layers, layers[1:])
         }
         on_device = (torch.zeros(1, dtype=torch.int64, device=device) for _ in range(2))

@@ -1,0 +1,144 @@
+import io
+import json
+import os
+import signal
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+import hybrid_moe
+from hybrid_moe import shapes
+from hybrid_moe.cli import main
+from hybrid_moe.cli.arguments import show
+
+
+@pytest.fixture
+def run(capsys, caplog):
+    def run(*words):
+        try:
+            code = main([str(word) for word in words])
+        except SystemExit as stop:
+            code = stop.code
+        out, err = capsys.readouterr()
+        return code, out, err + caplog.text
+
+    return run
+
+
+def shown(capsys, text):
+    capsys.readouterr()
+    show(text)
+    return capsys.readouterr().out + "\n"
+
+
+def start(*words, script="import sys, hybrid_moe.cli; sys.exit(hybrid_moe.cli.main())"):
+    pipes = dict.fromkeys(("stdin", "stdout", "stderr"), subprocess.PIPE)
+    environment = os.environ | {"PYTHONPATH": str(Path(__file__).parents[2])}
+    return subprocess.Popen([sys.executable, "-c", script, *map(str, words)], env=environment, text=True, **pipes)
+
+
+def test_generate_prints_the_text_the_placement_and_the_speed(run, tiny, capsys):
+    code, out, log = run("generate", tiny[0], "--prompt", "Hello", "--max-new-tokens", 12, "--device", "cpu")
+    assert (code, out) == (0, shown(capsys, hybrid_moe.load(tiny[0], device="cpu").generate("Hello", 12)))
+    assert all(part in log for part in ("2 layers of 6 experts", "CPU: 6 experts a layer", "kernels on", "tokens/s"))
+
+
+def test_flags_win_over_the_file_in_any_spelling(run, tiny, tmp_path):
+    (tmp_path / "c.yaml").write_text(f"model: {tiny[0]}\nnum_gpu_experts: 1\ncpu_threads: 1\nmoe_backend: torch\n")
+    flags = "--kt-num-gpu-experts 2 --KT_cpuinfer=3 --kt-threadpool-count 2 --prompt a --max_new_tokens 1"
+    code, _, log = run("generate", "--config", tmp_path / "c.yaml", *flags.split())
+    assert code == 0
+    assert all(part in log for part in (": 2 experts a layer", "CPU: 4 experts", "3 threads in 2 NUMA nodes"))
+
+
+def test_with_no_gpu_its_experts_run_on_the_cpu_and_it_says_so(run, tiny, monkeypatch):
+    monkeypatch.setattr("torch.cuda.is_available", lambda: False)
+    code, _, log = run("generate", tiny[0], "--prompt", "a", "--num-gpu-experts", 2, "--max-new-tokens", 1)
+    assert code == 0 and "all experts run on the CPU" in log
+
+
+@pytest.mark.parametrize(
+    ("words", "message"),
+    [
+        ("", "Give a command"),
+        ("generate --prompt a", "No model was given"),
+        ("generate m", "prompt is missing"),
+        ("generate m --prompt two words", "Put text in quotes"),
+        ("generate m --prompt a --num-gpu-expert 3", "Did you mean --num-gpu-experts"),
+        ("generate m --prompt a --temperature hot", "temperature: 'hot'"),
+        ("generate m --prompt a --config absent.yaml", "Cannot read the config"),
+        ("chat ./absent", "There is no folder"),
+        ("bench", "--synthetic"),
+        ("bench --synthetic qwen", "Choose from qwen3-30b-a3b"),
+    ],
+)
+def test_a_mistake_gets_one_message(run, words, message):
+    code, out, log = run(*words.split())
+    assert code and not out and message in log and log.count("error:") == 1
+
+
+def test_chat_remembers_until_it_is_cleared(run, tiny, monkeypatch):
+    asked = []
+
+    def reply(self, messages, options, on_text, on_end):
+        asked.append(" ".join(message["content"] for message in messages))
+        on_text("ok")
+
+    monkeypatch.setattr("hybrid_moe.engine.session.Session.reply", reply)
+    monkeypatch.setattr(sys, "stdin", io.StringIO("\ufeffone\r\n\ntwo\n/CLEAR\nthree\n/exit\nfour\n"))
+    assert run("chat", tiny[0], "--system", "S")[0] == 0
+    assert asked == ["S one", "S one ok two", "S three"]
+
+
+def test_chat_goes_on_after_a_message_that_is_too_long(run, tiny, monkeypatch):
+    monkeypatch.setattr(sys, "stdin", io.StringIO("a" * 600 + "\nb\n"))
+    code, _, log = run("chat", tiny[0], "--max-new-tokens", 3)
+    assert code == 0 and "context holds 512" in log and "3 new" in log
+
+
+def test_a_models_text_cannot_drive_the_terminal(capsys):
+    assert shown(capsys, "a\x1b[2J\tb\n\x07") == "a[2J\tb\n\n"
+
+
+def test_bench_runs_a_checkpoint(run, tiny):
+    code, out, _ = run("bench", tiny[0], "--new-tokens", 4, "--prompt-tokens", "5,40", "--num-gpu-experts", 0)
+    assert code == 0 and "Real weights" in out and "Prefill of 40 tokens" in out and "of a plain read" in out
+
+
+def test_bench_forces_the_routing_of_random_weights(run, monkeypatch):
+    small = shapes.SHAPES["mixtral-8x7b"] | {"hidden_size": 128, "intermediate_size": 128, "vocab_size": 64}
+    monkeypatch.setitem(shapes.SHAPES, "mixtral-8x7b", small)
+    flags = "--synthetic Mixtral_8x7b --depth 2 --new-tokens 40 --num-gpu-experts 0 --max-context 64 --json"
+    (decode,) = json.loads(run("bench", *flags.split())[1])["decode"]
+    assert decode["distinct_cpu_experts"] == decode["cpu_experts"] == 16
+    assert decode["cpu_expert_bytes"] == 2 * 2 * 3 * (128 * 128 // 2 + 128 * 2)
+
+
+def test_doctor_tests_the_kernels(run):
+    code, out, _ = run("doctor")
+    assert code == 0 and "portable: available" in out and "Self-test: passed" in out
+
+
+def test_a_second_start_compiles_nothing_and_needs_no_triton(run, tiny):
+    words = "generate", tiny[0], "--prompt", "a", "--max-new-tokens", 3, "--device", "cpu"
+    run(*words)
+    script = """
+import sys
+sys.modules["triton"] = None
+import numba.core.compiler, hybrid_moe.cli
+numba.core.compiler.compile_extra = None
+sys.exit(hybrid_moe.cli.main())"""
+    process = start(*words, script=script)
+    log = process.communicate()[1]
+    assert process.returncode == 0 and "3 new" in log and "Compiling" not in log, log
+
+
+@pytest.mark.parametrize("moment", ["CPU:", "Talk with"])  # while loading, and at the prompt
+def test_ctrl_c_stops_cleanly(tiny, moment):
+    with start("chat", tiny[0]) as process:
+        next(line for line in process.stderr if line.startswith(moment))
+        process.send_signal(signal.SIGINT)
+        assert process.wait(20) == 130
+        assert "Traceback" not in process.stderr.read()

@@ -1,0 +1,53 @@
+import random
+import re
+
+import pytest
+
+from hybrid_moe import ConfigError
+from hybrid_moe.config import read_config
+from hybrid_moe.placement.budget import Layer, Needs, plan_for_cpu, plan_for_gpu
+
+MIB, GIB = 1 << 20, 1 << 30
+NEEDS = Needs(
+    dict.fromkeys(range(48), Layer(128, 2400 << 10)), 48, GIB, 600 * MIB, 96 << 10, 90 << 10, 256 * MIB, 40960
+)
+
+
+def spent(plan):
+    return NEEDS.dense + plan.gpu_experts + plan.context * NEEDS.kv_per_token + plan.chunk * NEEDS.scratch_per_token
+
+
+def test_auto_fills_what_is_free_and_no_more():
+    for free in random.Random(0).sample(range(3 * GIB, 18 * GIB), 20):
+        plan = plan_for_gpu(read_config(), NEEDS, free, 64 * GIB)
+        counts = [len(ids) for ids in plan.on_gpu.values()]
+        assert free - 400 * MIB < spent(plan) + NEEDS.ring < free
+        assert max(counts) - min(counts) <= 1
+        assert plan.gpu_experts + plan.cpu_experts == 48 * 128 * 2400 << 10
+
+
+def test_listed_layers_are_served_before_those_on_auto():
+    layers = {"0-3": {"num_gpu_experts": "all"}, 5: {"num_gpu_experts": 0}, 47: {"gpu_experts": [90, 5]}}
+    plan = plan_for_gpu(read_config(layers=layers), NEEDS, 8 * GIB, 64 * GIB)
+    assert [plan.on_gpu[layer] for layer in (3, 5, 47)] == [tuple(range(128)), (), (5, 90)]
+    assert 0 < len(plan.on_gpu[4]) < 128
+    assert plan.context == 32768
+
+
+def test_the_count_that_a_refusal_suggests_fits():
+    for free in random.Random(1).sample(range(3 * GIB, 17 * GIB), 20):
+        with pytest.raises(ConfigError) as caught:
+            plan_for_gpu(read_config(num_gpu_experts=127), NEEDS, free, 64 * GIB)
+        count = int(re.search(r"Use (\d+) or fewer", str(caught.value))[1])
+        assert spent(plan_for_gpu(read_config(num_gpu_experts=count), NEEDS, free, 64 * GIB)) < free
+
+
+def test_a_gpu_too_small_for_the_dense_weights_names_the_fix():
+    with pytest.raises(ConfigError, match="--quantize-dense int8"):
+        plan_for_gpu(read_config(), NEEDS, GIB, 64 * GIB)
+
+
+def test_a_model_may_fit_only_in_both_memories_together():
+    assert plan_for_gpu(read_config(), NEEDS, 16 * GIB, 8 * GIB).cpu_experts < 6 * GIB
+    with pytest.raises(ConfigError, match="of RAM"):
+        plan_for_cpu(read_config(), NEEDS, 8 * GIB, stand_in=False)

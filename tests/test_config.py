@@ -1,0 +1,115 @@
+import random
+import re
+from pathlib import Path
+
+import pytest
+
+import hybrid_moe
+from cpu_kernels.isa import ISAS
+from hybrid_moe import ConfigError
+from hybrid_moe.config import CPU_ISAS, SETTINGS, Config, read_config
+
+VERSION_1 = """\
+version: 1
+model: Qwen/Qwen3-30B-A3B
+num_gpu_experts: 32
+layers:
+  0-2: {num_gpu_experts: all}
+  47: {gpu_experts: [90, 5, 17]}
+device: auto
+cpu_threads: 12
+cpu_isa: avx512_vnni
+numa_nodes: 2
+quantize: int4
+quantize_dense: int8
+quantize_group_size: 64
+moe_backend: triton
+max_context: 4096
+chunked_prefill_size: 1024
+cuda_graph: false
+"""
+MEANT = Config(
+    model="Qwen/Qwen3-30B-A3B", num_gpu_experts=32, layers={0: "all", 1: "all", 2: "all", 47: (5, 17, 90)},
+    cpu_threads=12, cpu_isa="avx512_vnni", numa_nodes=2, quantize="int4", quantize_dense="int8", quantize_group_size=64,
+    moe_backend="triton", max_context=4096, chunked_prefill_size=1024, cuda_graph=False,
+)  # fmt: skip
+SAVED = {
+    "as released": VERSION_1.encode(),
+    "BOM and CRLF": VERSION_1.replace("\n", "\r\n").encode("utf-8-sig"),
+    "UTF-16": VERSION_1.encode("utf-16"),
+    "hyphens": VERSION_1.replace("_", "-").encode(),
+    "capitals": VERSION_1.upper().replace("QWEN", "Qwen").encode(),
+    "blank lines and comments": VERSION_1.replace("\n", "  # café\n\n").encode(),
+    "no version": VERSION_1.replace("version: 1", "").encode(),
+    "quoted and padded numbers": VERSION_1.replace("32", '"32"').replace("12\n", "012\n").encode(),
+    "SGLang's names": VERSION_1.replace("\nnum_gpu", "\nkt_num_gpu").replace("cpu_threads", "kt-cpuinfer").encode(),
+}
+
+
+@pytest.fixture
+def read(tmp_path):
+    def read(data, **settings):
+        (tmp_path / "my.yaml").write_bytes(data.encode() if isinstance(data, str) else data)
+        return read_config(tmp_path / "my.yaml", **settings)
+
+    return read
+
+
+@pytest.mark.parametrize("way", SAVED)
+def test_a_file_reads_the_same_however_it_was_saved(read, way):
+    assert read(SAVED[way]) == MEANT
+
+
+def test_a_keyword_wins_and_an_empty_file_gives_the_defaults(read):
+    assert read(VERSION_1, kt_cpuinfer="3", quantize=None) == Config(**vars(MEANT) | {"cpu_threads": 3})
+    assert read("# nothing\n") == read("quantize:\n") == Config()
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        ("num_gpu_expert: 3", "Did you mean num_gpu_experts"),
+        ("layers: {1: {gpu_expert: [1]}}", "Did you mean gpu_experts"),
+        ("num_gpu_experts: -1", "from 0 to 8192, or auto, or all"),
+        ("num_gpu_experts: 1.5", "whole number"),
+        ("quantize: int3", "none, int8, int4"),
+        ("quantize_group_size: 48", "multiple of 32"),
+        ("cpu_threads: 2\ncpu_threads: 3", "set again on line 2"),
+        ("cpu_threads: 2\nkt_cpuinfer: 3", "set twice"),
+        ("layers: {0-3: {num_gpu_experts: 1}, 3: {num_gpu_experts: 2}}", "layer 3 is set twice"),
+        ("layers: {3-1: {num_gpu_experts: 1}}", "rising range"),
+        ("layers: {1: {gpu_experts: [2, 2]}}", "expert 2 twice"),
+        ("version: 2", "Upgrade"),
+        ("cpu_threads:2", "space after the colon"),
+        ("a: b\n c: d", "line 2"),
+        ("model: " + "[" * 5000, "nested too deeply"),
+        (b"model: caf\xe9\n", "UTF-8"),
+        ("#" * (2 << 20), "over 1 MiB"),
+    ],
+    ids=lambda value: str(value)[:30],
+)
+def test_a_fault_is_named(read, text, message):
+    with pytest.raises(ConfigError, match=message):
+        read(text)
+
+
+def test_a_damaged_file_gives_a_config_or_one_line(read):
+    rng, refused = random.Random(0), 0
+    for _ in range(400):
+        data = bytearray(VERSION_1.encode())
+        for _ in range(rng.randint(1, 3)):
+            at = rng.randrange(len(data))
+            data[at : at + rng.randrange(9)] = rng.choice([b"", b"\n", *(bytes([c]) for c in b"[]{}:-&*!? \t\0\xff9")])
+        try:
+            read(bytes(data))
+        except ConfigError as error:
+            refused += 1
+            assert str(error).isprintable()
+    assert refused > 200
+
+
+def test_the_public_surface_is_documented():
+    manual = (Path(__file__).parents[1] / "docs/usage.md").read_text()
+    assert set(re.findall(r"^\| `(\w+)`", manual, re.MULTILINE)) >= SETTINGS.keys()
+    assert all(getattr(hybrid_moe, name).__name__ in manual for name in hybrid_moe.__all__)
+    assert tuple(ISAS) == CPU_ISAS

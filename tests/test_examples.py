@@ -1,0 +1,45 @@
+import re
+import runpy
+import sys
+from pathlib import Path
+
+import pytest
+import transformers
+
+from hybrid_moe.config import read_config
+
+ROOT = Path(__file__).parents[1]
+
+
+@pytest.fixture
+def run(tiny, monkeypatch, capsys):
+    def run(name):
+        monkeypatch.setattr(sys, "argv", [name, str(tiny[0])])
+        names = runpy.run_path(str(ROOT / "examples" / name))
+        return names, capsys.readouterr().out
+
+    return run
+
+
+def test_forward_pass_prints_the_shares_of_transformers(run, tiny):
+    names, out = run("forward_pass.py")
+    expected = tiny[1](names["input_ids"]).logits[0, -1].softmax(-1).max().item()
+    assert float(out.split("%")[0]) == pytest.approx(100 * expected, abs=0.3)
+
+
+def test_per_layer_offload_prints_what_the_model_generates(run, tiny):
+    names, out = run("per_layer_offload.py")
+    tokenizer = transformers.AutoTokenizer.from_pretrained(tiny[0])
+    ids = tokenizer.apply_chat_template(names["messages"], return_tensors="pt")["input_ids"]
+    assert out.startswith(tokenizer.decode(tiny[1](ids).logits[0, -1].argmax()))
+
+
+def test_moe_layer_changes_its_input(run):
+    shape, spread = re.fullmatch(r"shape (.*), spread (.*)\n", run("moe_layer.py")[1]).groups()
+    assert shape == "[2, 10, 256]"
+    assert 1.1 < float(spread) < 1.3
+
+
+@pytest.mark.parametrize("path", sorted(ROOT.glob("configs/*.yaml")), ids=lambda path: path.name)
+def test_shipped_configs_are_valid(path):
+    assert read_config(path) != read_config()
