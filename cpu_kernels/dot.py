@@ -39,20 +39,28 @@ def _byte_order(form: Format) -> list[int]:
     return sorted(range(BLOCK), key=place)
 
 
+def to_int8(e: Emitter, form: Format, values: Value) -> tuple[Value, Value, Value]:
+    """For whole blocks of floats: int32 codes, the same as bytes in the order of the weights, and their one scale."""
+    count = values.type.count
+    words, order = Vec(I32, count), [first + i for first in range(0, count, BLOCK) for i in _byte_order(form)]
+    # Magnitudes compare as integers, so that a NaN wins and reaches the output through the scale.
+    top = e.invoke(f"llvm.vector.reduce.smax.v{count}i32", I32, e.and_(e.bitcast(values, words), words(0x7FFFFFFF)))
+    scale = e.fmul(e.bitcast(e.invoke("llvm.smax.i32", I32, top, I32(0x0D000000)), F32), F32(1 / 127))
+    rounded = e.madd(values, e.splat(e.fdiv(F32(1), scale), count), values.type(1.5 * 2**23))
+    codes = e.sub(e.bitcast(rounded, words), words(0x4B400000))
+    narrow = e.trunc(codes, Vec(I8, count))
+    return codes, e.shuffle(narrow, narrow, order), scale
+
+
 def _emit_encode(form: Format, kind: str, e: Emitter, source: Value, target: Value, blocks: Value) -> None:
-    floats, words = Vec(F32, BLOCK), Vec(I32, BLOCK)
+    floats = Vec(F32, BLOCK)
     with e.loop(blocks) as block:
         values, at = e.read(floats, e.index(source, block, 4 * BLOCK)), e.index(target, block, BLOCK_BYTES[kind])
         if kind != "int8":
             e.write(e.to_bf16(values) if kind == "bfloat16" else values, at)
             return
-        # Magnitudes compare as integers, so that a NaN wins and reaches the output through the scale.
-        top = e.invoke("llvm.vector.reduce.smax.v32i32", I32, e.and_(e.bitcast(values, words), words(0x7FFFFFFF)))
-        scale = e.fmul(e.bitcast(e.invoke("llvm.smax.i32", I32, top, I32(0x0D000000)), F32), F32(1 / 127))
-        rounded = e.madd(values, e.splat(e.fdiv(F32(1), scale), BLOCK), floats(1.5 * 2**23))
-        codes = e.sub(e.bitcast(rounded, words), words(0x4B400000))
-        narrow = e.trunc(codes, Vec(I8, BLOCK))
-        e.write(e.shuffle(narrow, narrow, _byte_order(form)), at)
+        codes, narrow, scale = to_int8(e, form, values)
+        e.write(narrow, at)
         e.write(scale, at, BLOCK)
         total = e.invoke("llvm.vector.reduce.add.v32i32", I32, codes)
         e.write(e.mul(total, I32(-(2 ** (form.bits - 1)))), at, BLOCK + 4)

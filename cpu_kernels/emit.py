@@ -48,6 +48,12 @@ class Emitter:
         self.builder.store(initial, slot)
         return slot
 
+    def buffer(self, nbytes: int) -> Value:
+        """The address of stack memory that starts on a cache line."""
+        memory = cgutils.alloca_once(self.builder, I8, size=nbytes)
+        memory.align = 64
+        return self.builder.ptrtoint(memory, I64)
+
     def advance(self, slot: Value, step: Value) -> Value:
         """Add to a variable, and return what it held before."""
         before = self.builder.load(slot)

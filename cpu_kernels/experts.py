@@ -44,7 +44,7 @@ _UNIT, _unit_at = record("place first rows tiled inner")
 _SLICE, _slice_at = record("first end origin stride")
 _JOB, _job_at = record(
     "input layer successor unit_count top_k tokens ids weights out "
-    "encoded halves counts order units sources places inner results"
+    "encoded tiled counts order units sources places inner results"
 )
 _LAYER, _layer_at = record(
     "up down experts homes forecast stats picks up_slices down_slices down_panels down_tasks workers"
@@ -90,7 +90,7 @@ def _plan(arguments: int, task: int, scratch: int) -> int:
     stats, up, down = _stats_at(layer.stats), matrix_at(layer.up), matrix_at(layer.down)
     stats.started = clock()
     tokens, ids, counts = int64s(job.tokens)[0], int32s(job.ids), int32s(job.counts)
-    units, position, inner, rows.encoded, rows.halves = 0, 0, job.inner, 0, 0
+    units, position, inner, rows.encoded, rows.tiled = 0, 0, job.inner, 0, 0
     for turn in range(_order(job)):
         expert = int32s(job.order)[turn]
         count = counts[expert]
@@ -99,14 +99,14 @@ def _plan(arguments: int, task: int, scratch: int) -> int:
         stats.experts_read += 1
         parts = (count + up.unit_rows - 1) // up.unit_rows
         size = ((count + parts - 1) // parts + 31) // 32 * 32
-        tiled = count >= max(up.tiled_rows, down.tiled_rows) and up.tiles != 0 and down.tiles != 0
+        tiled = count >= (2 * up.tiled_rows + down.tiled_rows) // 3 and up.tiles != 0 and down.tiles != 0
         for first in range(0, count, size):
             unit = _unit_at(job.units + units * _UNIT_BYTES)
             unit.place, unit.first, unit.rows = _home(layer, expert), position + first, min(size, count - first)
             unit.tiled, unit.inner = tiled, inner
             if tiled:
                 inner += (unit.rows + TILE_ROWS - 1) // TILE_ROWS * TILE_ROWS * down.blocks * 2 * BLOCK
-                rows.halves = job.halves
+                rows.tiled = job.tiled
             else:
                 inner += (unit.rows * down.blocks * down.block_bytes + 63) // 64 * 64
                 rows.encoded = job.encoded
@@ -277,7 +277,7 @@ class Experts:
         self.stats = filled(STATS)
         self.picks = np.zeros(count, np.int64)  # rows that each expert has served
         self.forecast = np.full(FORECAST, -1, np.int32)  # the ids that one token will probably pick: only a hint
-        self._up, self._down = describe(layout.up, pool.isa), describe(layout.down, pool.isa)
+        self._up, self._down = describe(layout.up, pool.isa), describe(layout.down, pool.isa, spiky=True)
         self._down_panels = max(1, TASK_BYTES // layout.down.panel_bytes)
         self._down_tasks = ceil_div(layout.down.panels, self._down_panels)
 
@@ -343,7 +343,7 @@ class Experts:
         units = min(pairs, len(self.homes) + pairs // 16)
         buffers, memory = self.pool.workspace.carve(
             encoded=capacity * up.blocks * int(self._up["block_bytes"][0]),
-            halves=capacity * up.blocks * 2 * BLOCK,
+            tiled=capacity * 64 * int(self._up["lines"][0]),
             counts=4 * len(self.homes),
             order=4 * len(self.homes),
             units=units * _UNIT_BYTES,

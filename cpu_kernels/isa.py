@@ -42,7 +42,7 @@ class Isa:
 ISAS = {
     isa.name: isa
     for isa in (
-        Isa("amx", _AVX512 | {"avx512vnni", "avx512bf16", "amx-tile", "amx-bf16"}),
+        Isa("amx", _AVX512 | {"avx512vnni", "avx512bf16", "amx-tile", "amx-bf16", "amx-int8"}),
         Isa("avx512_bf16", _AVX512 | {"avx512vnni", "avx512bf16"}),
         Isa("avx512_vnni", _AVX512 | {"avx512vnni"}),
         Isa("avx512", _AVX512),

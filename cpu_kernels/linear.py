@@ -5,7 +5,7 @@ import numpy as np
 from cpu_kernels import vectors as v
 from cpu_kernels.intrinsics import filled, floats, int32s, record
 from cpu_kernels.jit import Kernel
-from cpu_kernels.layout import BLOCK, PANEL, Layout, ceil_div
+from cpu_kernels.layout import PANEL, Layout, ceil_div
 from cpu_kernels.matmul import (
     INPUT,
     RESULTS,
@@ -27,7 +27,7 @@ _LINEAR, _linear_at = record("input weights bias out rows task_panels unit_tasks
 def _linear(arguments: int, task: int, scratch: int) -> int:
     job = _linear_at(arguments)
     rows = input_at(job.input)
-    matrix, tiled = matrix_at(rows.matrix), rows.halves != 0
+    matrix, tiled = matrix_at(rows.matrix), rows.tiled != 0
     unit, first_panel = task // job.unit_tasks, task % job.unit_tasks * job.task_panels
     first = unit * matrix.unit_rows
     count = min(matrix.unit_rows, job.rows - first)
@@ -59,8 +59,8 @@ def linear(
     """
     matrix, rows = describe(layout, pool.isa), len(x)
     tiled = rows >= matrix["tiled_rows"][0]
-    row_bytes = layout.blocks * (2 * BLOCK if tiled else int(matrix["block_bytes"][0]))
-    buffers, memory = pool.workspace.carve(**{"halves" if tiled else "encoded": rows * row_bytes})
+    row_bytes = int(64 * matrix["lines"][0] if tiled else layout.blocks * matrix["block_bytes"][0])
+    buffers, memory = pool.workspace.carve(**{"tiled" if tiled else "encoded": rows * row_bytes})
     source = filled(INPUT, matrix=matrix.ctypes.data, source=x.ctypes.data, **buffers)
     task_panels = max(1, TASK_BYTES // layout.panel_bytes)
     unit_tasks = ceil_div(layout.panels, task_panels)

@@ -5,8 +5,9 @@ from typing import Any
 
 import numpy as np
 
-from cpu_kernels import dot, tiles
+from cpu_kernels import dot, integer_tiles, tiles
 from cpu_kernels import vectors as v
+from cpu_kernels.integer_tiles import SPAN
 from cpu_kernels.intrinsics import call3, call6, filled, floats, int32s, int64s, prefetch, record
 from cpu_kernels.isa import Isa
 from cpu_kernels.jit import Kernel, helper
@@ -15,7 +16,6 @@ from cpu_kernels.tiles import TILE_BYTES, TILE_ROWS
 
 MAX_INPUTS = 65536  # 32 rows of this width fit a worker's scratch
 MAX_ROWS = 320  # in one unit of work
-MIN_TILED_ROWS = 12  # below this, scaling integer weights for AMX costs more than it saves
 TASK_BYTES = 24 << 10  # of weights: small enough to balance, large enough to hide the cost of a claim
 
 # A worker's scratch: which unit it has gathered, two panels of results, row addresses, gathered rows.
@@ -25,32 +25,42 @@ ROW_TABLE = SECOND_RESULTS + MAX_ROWS * PANEL * 4
 GATHERED = ROW_TABLE + MAX_ROWS * 8
 
 MATRIX, matrix_at = record(
-    "outputs inputs panels blocks group_blocks panel_bytes encode dot tiles block_bytes unit_rows tiled_rows"
+    "outputs inputs panels blocks group_blocks panel_bytes encode dot tiles block_bytes unit_rows tiled_rows "
+    "encode_spans lines"
 )
-# `source` is float32 [rows, inputs]. `encoded` and `halves` receive each row for the vector and tile kernels, or are 0.
-INPUT, input_at = record("matrix source encoded halves")
+# `source` is float32 [rows, inputs]. `encoded` and `tiled` receive each row for the vector and tile kernels, or are 0.
+INPUT, input_at = record("matrix source encoded tiled")
 
 
 @functools.cache
-def describe(layout: Layout, isa: Isa) -> np.ndarray:
-    """The MATRIX record of a layout. Compiles its microkernels."""
+def describe(layout: Layout, isa: Isa, spiky: bool = False) -> np.ndarray:
+    """The MATRIX record of a layout. Compiles its microkernels.
+
+    `spiky` inputs, such as the products of gate and up, lose too much when 128 of them share an 8-bit scale.
+    """
     if layout.inputs > MAX_INPUTS:
         raise ValueError(f"a matrix may have at most {MAX_INPUTS} inputs, not {layout.inputs}")
     form = layout.format
     encode, vector = dot.microkernels(form.element, form.scale, isa)
-    tiled = isa.tiles and tiles.supports(form)
+    tiled, tile_fields = isa.tiles and tiles.supports(form), {"tiled_rows": 1 << 62, "lines": layout.blocks}
+    if tiled and integer_tiles.supports(form) and not spiky:
+        spans, kernel = integer_tiles.microkernels(form.element, form.scale, isa)
+        tile_fields = {"tiles": kernel.address, "tiled_rows": 5, "encode_spans": spans.address}
+        tile_fields["lines"] = integer_tiles.row_lines(layout.inputs)
+    elif tiled:  # with few rows, scaling integer weights costs more than the tiles save
+        kernel = tiles.microkernel(form.element, form.scale, isa)
+        tile_fields |= {"tiles": kernel.address, "tiled_rows": 11 if form.quantized else 3}
     cache_bytes = (1280 if tiled else 512) << 10  # a unit's rows stay in L2 while panels pass by
-    row_bytes = layout.blocks * (2 * BLOCK if tiled else dot.BLOCK_BYTES[dot.encoding(form, isa)])
+    row_bytes = 64 * tile_fields["lines"] if tiled else layout.blocks * dot.BLOCK_BYTES[dot.encoding(form, isa)]
     return filled(
         MATRIX,
         **{name: getattr(layout, name) for name in ("outputs", "inputs", "panels", "blocks", "group_blocks")},
         panel_bytes=layout.panel_bytes,
         encode=encode.address,
         dot=vector.address,
-        tiles=tiles.microkernel(form.element, form.scale, isa).address if tiled else 0,
         block_bytes=dot.BLOCK_BYTES[dot.encoding(form, isa)],
         unit_rows=min(MAX_ROWS, max(32, cache_bytes // row_bytes // 32 * 32)),
-        tiled_rows=(MIN_TILED_ROWS if form.quantized else 3) if tiled else 1 << 62,
+        **tile_fields,
     )
 
 
@@ -60,41 +70,45 @@ def encode_row(arguments: int, row: int, scratch: int) -> int:
     rows = input_at(arguments)
     matrix = matrix_at(rows.matrix)
     source, width = rows.source + 4 * row * matrix.inputs, matrix.blocks * BLOCK
+    if matrix.encode_spans:
+        width = (width + SPAN - 1) // SPAN * SPAN
     if matrix.inputs < width:
         for i in range(width):
             floats(scratch + GATHERED)[i] = floats(source)[i] if i < matrix.inputs else 0
         source = scratch + GATHERED
     if rows.encoded:
         call3(matrix.encode, source, rows.encoded + row * matrix.blocks * matrix.block_bytes, matrix.blocks)
-    if rows.halves:
+    if rows.tiled and matrix.encode_spans:
+        call3(matrix.encode_spans, source, rows.tiled + 64 * row * matrix.lines, matrix.blocks)
+    elif rows.tiled:
         for i in range(0, width, 16):
-            v.store_bf16(rows.halves + 2 * (row * width + i), v.load(source + 4 * i))
+            v.store_bf16(rows.tiled + 2 * (row * width + i), v.load(source + 4 * i))
     return 0
 
 
 @helper
-def tile_address(tiles: int, blocks: int, row: int, block: int) -> int:
-    """Where 32 values of a row lie in the operand of the tile kernel."""
-    return tiles + (row // TILE_ROWS * blocks + block) * TILE_BYTES + row % TILE_ROWS * 64
+def tile_address(tiles: int, lines: int, row: int, line: int) -> int:
+    """Where 64 bytes of a row lie in the operand of a tile kernel."""
+    return tiles + (row // TILE_ROWS * lines + line) * TILE_BYTES + row % TILE_ROWS * 64
 
 
 @helper
 def gather(rows: Any, picks: int, count: int, tiled: bool, unit: int, scratch: int) -> int:
     """The operand for rows picks[:count] of an INPUT. A worker that stays on one `unit` builds it once."""
     matrix = matrix_at(rows.matrix)
-    blocks = matrix.blocks
+    lines = matrix.lines
     if int64s(scratch)[0] != unit + 1:
         int64s(scratch)[0] = unit + 1
         for row in range(count):
             pick = int32s(picks)[row]
             if tiled:
                 later = int32s(picks)[min(row + 1, count - 1)]
-                for block in range(blocks):
-                    prefetch(rows.halves + 64 * (later * blocks + block))
-                    target = tile_address(scratch + GATHERED, blocks, row, block)
-                    v.copy_line(target, rows.halves + 64 * (pick * blocks + block))
+                for line in range(lines):
+                    prefetch(rows.tiled + 64 * (later * lines + line))
+                    target = tile_address(scratch + GATHERED, lines, row, line)
+                    v.copy_line(target, rows.tiled + 64 * (pick * lines + line))
             else:
-                int64s(scratch + ROW_TABLE)[row] = rows.encoded + pick * blocks * matrix.block_bytes
+                int64s(scratch + ROW_TABLE)[row] = rows.encoded + pick * matrix.blocks * matrix.block_bytes
     return scratch + (GATHERED if tiled else ROW_TABLE)
 
 

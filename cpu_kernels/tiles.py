@@ -1,13 +1,12 @@
 """Generates the AMX microkernel: one panel times many rows, in bfloat16.
 
-Integer weights are scaled to bfloat16 a chunk at a time, in L1, and each chunk serves all rows. Integer tiles would
-have to leave the tile unit after every group of scales, or else take one activation scale a row, which costs accuracy.
+Integer weights are scaled to bfloat16 a chunk at a time, in L1, and each chunk serves all rows. That serves groups that
+are too small for `integer_tiles`, and inputs that would lose too much in 8 bits.
 """
 
 import functools
+from collections.abc import Iterator
 from typing import Any
-
-from numba.core import cgutils
 
 from cpu_kernels.emit import I8, I16, I64, VOID, Emitter, Value, Vec, procedure
 from cpu_kernels.isa import Isa
@@ -17,7 +16,6 @@ from cpu_kernels.panel import WORD_ROW, PanelReader, Prefetcher
 
 TILE_ROWS, TILE_BYTES = 16, 1024
 CHUNK_BLOCKS = 16
-ONCE, ROW_PREFETCH, MODE = True, 0, ""
 _DECODED_BLOCK = 2 * TILE_BYTES
 _CONFIG = bytes([1] + [0] * 15 + [64, 0] * 8 + [0] * 16 + [TILE_ROWS] * 8 + [0] * 8)
 
@@ -49,6 +47,17 @@ class TileUnit:
     def multiply(self, sums: int, rows: int, weights: int) -> None:
         self.e.invoke("llvm.x86.tdpbf16ps", VOID, I8(sums), I8(rows), I8(weights))
 
+    def multiply_integers(self, sums: int, rows: int, weights: int) -> None:
+        self.e.invoke("llvm.x86.tdpbssd", VOID, I8(sums), I8(rows), I8(weights))
+
+
+def row_pairs(e: Emitter, row: Value, count: Value) -> Iterator[int]:
+    """Branches on whether two tiles of rows are left or one, and yields that number inside each branch."""
+    with e.if_else(e.icmp_signed(">", e.sub(count, row), I64(TILE_ROWS))) as branches:
+        for height, branch in zip((2, 1), branches, strict=True):
+            with branch:
+                yield height
+
 
 def supports(form: Format) -> bool:
     """float16 and float32 weights would lose bits in bfloat16 tiles."""
@@ -72,9 +81,7 @@ def _decode_block(reader: PanelReader, block: Value, target: Value) -> None:
 def _emit(form: Format, isa: Isa, unit_type: type[TileUnit], e: Emitter, *arguments: Value) -> None:
     panel, rows, count, out, blocks, group_blocks = arguments
     reader, unit = PanelReader(e, form, isa, panel, blocks, group_blocks), unit_type(e)
-    buffer = cgutils.alloca_once(e.builder, I8, size=CHUNK_BLOCKS * _DECODED_BLOCK)
-    buffer.align = 64
-    decoded = e.ptrtoint(buffer, I64)
+    decoded = e.buffer(CHUNK_BLOCKS * _DECODED_BLOCK)
     steps = e.mul(e.add(e.ceil_div(count, 2 * TILE_ROWS), I64(int(form.quantized))), blocks)
     ahead = Prefetcher(reader, e.add(reader.words, I64(2 * CHUNK_BLOCKS * reader.block_bytes)), steps, level=2)
 
@@ -93,18 +100,12 @@ def _emit(form: Format, isa: Isa, unit_type: type[TileUnit], e: Emitter, *argume
         operands = [upper, e.index(upper, blocks, TILE_BYTES)]
         with e.loop(length) as block:
             for i in range(height):
-                unit.load(
-                    4 + i, e.index(operands[i], block, TILE_BYTES), 0, 64, once=ONCE
-                ) if "norows" not in MODE else None
-                for line in range(16 if ROW_PREFETCH else 0):
-                    e.prefetch(
-                        e.add(e.index(operands[i], block, TILE_BYTES), I64(ROW_PREFETCH * TILE_BYTES + 64 * line))
-                    )
+                unit.load(4 + i, e.index(operands[i], block, TILE_BYTES), 0, 64, once=True)
                 for j in range(2):
-                    if i == 0 and "noweights" not in MODE:
+                    if i == 0:
                         unit.load(6 + j, e.index(weights, block, _DECODED_BLOCK), 64 * j, WORD_ROW)
                     unit.multiply(2 * i + j, 4 + i, 6 + j)
-            ahead.step() if "noahead" not in MODE else None
+            ahead.step()
         for tile, offset in places.items():
             unit.store(tile, sums, offset, 4 * PANEL)
 
@@ -116,14 +117,9 @@ def _emit(form: Format, isa: Isa, unit_type: type[TileUnit], e: Emitter, *argume
                 ahead.step()
                 _decode_block(reader, e.add(start, block), e.index(decoded, block, _DECODED_BLOCK))
         weights = decoded if form.quantized else e.index(reader.words, start, reader.block_bytes)
-        with (
-            e.loop(count, step=2 * TILE_ROWS) as row,
-            e.if_else(e.icmp_signed(">", e.sub(count, row), I64(TILE_ROWS))) as (tall, short),
-        ):
-            with tall:
-                multiply(row, 2, start, length, weights)
-            with short:
-                multiply(row, 1, start, length, weights)
+        with e.loop(count, step=2 * TILE_ROWS) as row:
+            for height in row_pairs(e, row, count):
+                multiply(row, height, start, length, weights)
 
 
 def _tiles(panel: int, rows: int, count: int, out: int, blocks: int, group_blocks: int) -> int:

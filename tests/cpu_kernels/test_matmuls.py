@@ -27,7 +27,7 @@ def run_experts(pool, layout, packed, x, ids, weights):
 @pytest.mark.parametrize("form", FORMATS, ids=str)
 def test_linear_matches_float64(pool, form):
     rng = torch.Generator().manual_seed(0)
-    for outputs, inputs in [(96, 256), (77, 650)]:
+    for outputs, inputs in [(96, 256), (77, 650), (128, 2200)]:
         layout = Layout(form, outputs, inputs)
         packed, matrix = random_matrix(rng, layout)
         for rows in [*range(1, 14), 17, 33, 300]:  # every tile height, and more than one unit

@@ -13,12 +13,14 @@ ROOT = Path(__file__).parents[2]
 HASWELL = "+avx,+avx2,+fma,+f16c,+bmi,+bmi2,+sse4.2,+cx16,+popcnt,+64bit"
 COMPILE = """
 import sys
-from cpu_kernels import dot, isa, tiles
+from cpu_kernels import dot, integer_tiles, isa, tiles
 chosen = isa.ISAS[sys.argv[1]]
 for element in ("int4", "int8", "bfloat16"):
     types = element, "bfloat16", chosen
     kernel = tiles.microkernel(*types) if chosen.tiles else dot.microkernels(*types)[1]
     assert kernel.address
+if chosen.tiles:
+    assert integer_tiles.microkernels("int4", "bfloat16", chosen)[1].address
 """
 
 
@@ -47,4 +49,4 @@ def test_avx2_kernels_pass_when_compiled_for_haswell():
 def test_kernels_compile_for_newer_cpus(name, cpu, tmp_path):
     features = ",".join(f"+{feature}" for feature in ISAS[name].features)
     python("-c", COMPILE, name, NUMBA_CPU_NAME=cpu, NUMBA_CPU_FEATURES=features, XDG_CACHE_HOME=str(tmp_path))
-    assert len(list(tmp_path.rglob("*.nbc"))) == 3
+    assert len(list(tmp_path.rglob("*.nbc"))) == 3 + (name == "amx")
