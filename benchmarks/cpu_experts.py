@@ -9,11 +9,10 @@ import statistics
 import subprocess
 import sys
 import time
-from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 
-from benchmarks.layers import FORMATS, SHAPES, Shape, calls_a_round, numbers, random_expert, uniform_routing
+from benchmarks.layers import FORMATS, SHAPES, Shape, calls_a_round, fill, numbers, random_expert, uniform_routing
 from cpu_kernels import isa, topology
 from cpu_kernels.bandwidth import read_bandwidth
 from cpu_kernels.experts import Experts
@@ -25,8 +24,7 @@ def build(pool: Pool, shape: Shape, form: Format, nbytes: int) -> list[Experts]:
     layout, packed = random_expert(shape, form)
     count = ceil_div(nbytes, shape.experts * layout.nbytes)
     layers = [Experts(pool, layout, shape.experts, range(shape.experts)) for _ in range(count)]
-    with ThreadPoolExecutor(pool.threads) as threads:
-        list(threads.map(lambda i: layers[i % count].store(i // count, packed), range(count * shape.experts)))
+    fill(layers, packed)
     return layers
 
 

@@ -1,9 +1,12 @@
 """Expert layers of real shapes, with random weights."""
 
+import itertools
+from concurrent.futures import ThreadPoolExecutor
 from typing import NamedTuple
 
 import numpy as np
 
+from cpu_kernels.experts import Experts
 from cpu_kernels.layout import ExpertLayout, Format
 from hybrid_moe.checkpoint.compressed_tensors import Schemes
 from hybrid_moe.checkpoint.matrix import Expert
@@ -39,12 +42,23 @@ FORMATS = {
 }
 
 
-def random_expert(shape: Shape, form: Format) -> tuple[ExpertLayout, np.ndarray]:
+def random_matrices(shape: Shape, form: Format) -> Expert:
     found = SyntheticInventory(Schemes(quantization_config(form.bits, form.group) if form.quantized else None))
     gate, up = (found.matrix(name, shape.inner, shape.hidden) for name in ("gate_proj", "up_proj"))
-    expert = Expert(gate, up, found.matrix("down_proj", shape.hidden, shape.inner))
+    return Expert(gate, up, found.matrix("down_proj", shape.hidden, shape.inner))
+
+
+def random_expert(shape: Shape, form: Format) -> tuple[ExpertLayout, np.ndarray]:
+    expert = random_matrices(shape, form)
     expert.pack(packed := np.zeros(expert.layout.nbytes, np.uint8))
     return expert.layout, packed
+
+
+def fill(layers: list[Experts], packed: np.ndarray) -> None:
+    """Make every expert a copy of one."""
+    with ThreadPoolExecutor(layers[0].pool.threads) as threads:
+        for layer in layers:
+            list(threads.map(layer.store, range(len(layer.homes)), itertools.repeat(packed)))
 
 
 def uniform_routing(shape: Shape, calls: int, tokens: int, seed: int = 0) -> np.ndarray:

@@ -27,7 +27,12 @@ def gpu_spans(work: Callable[[], object]) -> list[Span]:
         work()
         torch.cuda.synchronize()
     events = (e for e in profile.profiler.kineto_results.events() if e.device_type() == torch.autograd.DeviceType.CUDA)
-    return sorted(Span(e.start_ns() / 1e3, e.end_ns() / 1e3, e.name()[:50]) for e in events)
+    spans, busy = [], 0.0
+    for span in sorted(Span(e.start_ns() / 1e3, e.end_ns() / 1e3, e.name()[:50]) for e in events):
+        if not span.name.startswith("Memcpy"):  # a kernel starts early, but works only once the one before has ended
+            span, busy = span._replace(start=min(max(span.start, busy), span.end)), span.end
+        spans.append(span)
+    return sorted(spans)
 
 
 def cpu_spans(runner: Runner) -> list[Span]:

@@ -59,7 +59,7 @@ def _emit(form: Format, isa: Isa, unit_type: type[TileUnit], e: Emitter, *argume
     decoded, sums = e.buffer(_CHUNK_BLOCKS * TILE_BYTES), e.buffer(_CHUNK_SPANS * _SUMS_BYTES)
     weight_scales, spans = e.buffer(_CHUNK_SPANS * 4 * PANEL), e.ceil_div(blocks, _SPAN_BLOCKS)
     tile_bytes = e.mul(e.index(e.ceil_div(spans, 16), spans, 2), I64(TILE_BYTES))  # of 16 rows
-    steps = e.add(blocks, e.mul(count, e.ceil_div(blocks, _CHUNK_BLOCKS)))
+    steps = e.index(blocks, e.ceil_div(count, 2 * TILE_ROWS), spans)
     ahead = Prefetcher(reader, e.add(reader.words, I64(2 * _CHUNK_BLOCKS * reader.block_bytes)), steps, level=2)
 
     def multiply(first_row: Value, height: int, first_span: Value) -> None:
@@ -76,6 +76,7 @@ def _emit(form: Format, isa: Isa, unit_type: type[TileUnit], e: Emitter, *argume
                 if step == 0:
                     unit.zero(2 * i + j)
                 unit.multiply_integers(2 * i + j, 4 + i, 6 + j)
+            ahead.step()
             for i, j in ((i, j) for i in range(height) for j in range(2)):
                 unit.store(2 * i + j, e.index(sums, span, _SUMS_BYTES), 2 * i * TILE_BYTES + 64 * j, 4 * PANEL)
 
@@ -97,7 +98,6 @@ def _emit(form: Format, isa: Isa, unit_type: type[TileUnit], e: Emitter, *argume
                     found = e.sitofp(e.read(reader.ints, source, span * _SUMS_BYTES + 64 * j), reader.floats)
                     total = e.madd(e.fmul(found, e.splat(e.read(F32, own, 4 * span), 16)), columns[2 * span + j], total)
                 e.write(total, target, 64 * j)
-            ahead.step()
 
     unit.configure()
     with e.loop(spans, step=_CHUNK_SPANS) as first_span:

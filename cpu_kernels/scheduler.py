@@ -36,7 +36,7 @@ _STAGE_BYTES = STAGE.itemsize
 LINE = 128  # the CPU fetches cache lines in pairs
 BELL, DONE, CURRENT, REMAINING, ALARM, SLEEPERS, SHARES = (LINE * index for index in range(1, 8))
 SCRATCH_BYTES = 6 << 20  # for each worker. Its first word is zero whenever the worker joins a stage
-_HOUR_NS = 3600 * 10**9
+_HOUR_NS, _TURN_NS = 3600 * 10**9, 300_000
 _MOST_EXPECTED, _FETCH_STEP = 768 << 10, 1024  # bytes: well within an L2 cache, and between two looks for work
 
 
@@ -133,7 +133,7 @@ def serve(pool: int, rank: int, until_done: int) -> int:
     """Be worker `rank`, until the pool stops or, with `until_done`, until the current job ends."""
     settings = settings_at(pool)
     scratch = settings.scratch + rank * SCRATCH_BYTES
-    idle, since, alarm = 0, clock(), load_acquire(pool + ALARM)
+    idle, since, yielded, alarm = 0, clock(), 0, load_acquire(pool + ALARM)
     while (load_acquire(pool + DONE) if until_done else settings.stopped) == 0:
         # Idle workers mostly watch their own share. All of them watching all shares would slow every hand-over.
         thorough = idle % 64 == 63
@@ -143,6 +143,11 @@ def serve(pool: int, rank: int, until_done: int) -> int:
             idle = 0
         elif _work(pool, rank, scratch, thorough):
             idle = 0
+            # If another program wants this core, give it up now. Once the time slice ran out, the kernel would take it
+            # in the middle of a task, and every worker would wait for that task.
+            if not until_done and clock() - yielded > _TURN_NS:
+                yield_core()
+                yielded = clock()
         else:
             idle += 1
             _pass_time(scratch)

@@ -114,9 +114,9 @@ def token_by_token(model, ids, prompt=3):
     """The logits of a row of ids from position prompt - 1 on, through the decode path."""
     runner = model._session.runner
     runner.tokens.clear()
-    rows = [runner.prefill(ids[:prompt].tolist()).cpu().clone()]
+    rows = [runner.prefill(ids[:prompt].tolist()).scores.clone()]
     for token in ids[prompt:].tolist():
         logits = runner.step(token)
         runner.wait()
-        rows.append(logits.clone())
+        rows.append(logits.scores.clone())
     return torch.cat(rows)

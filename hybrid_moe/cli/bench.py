@@ -39,7 +39,7 @@ def _synthetic(arguments: argparse.Namespace) -> dict[str, Any]:
 
 def _print(found: dict[str, Any]) -> None:
     print(
-        "Random weights, and forced uniform routing"
+        f"Random weights, and forced uniform routing that is {found['foreseen']:.0%} foreseen a layer ahead"
         if found["synthetic"]
         else "Real weights and routing, on a prompt of random tokens"
     )
@@ -76,6 +76,7 @@ def run(arguments: argparse.Namespace) -> None:
     found = {
         "version": 1,
         "synthetic": raw is not None,
+        "foreseen": forced.foreseen if forced else None,
         "prefill": [{"tokens": length, "seconds": measuring.time_prefill(runner, length)} for length in prompts],
         "decode": [
             {"context": c, **dataclasses.asdict(measuring.time_decode(runner, c, steps, forced))} for c in contexts

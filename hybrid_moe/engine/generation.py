@@ -2,16 +2,15 @@
 
 from collections.abc import Callable, Container, Sequence
 
-from torch import Tensor
-
 from hybrid_moe.engine.runner import Runner
+from hybrid_moe.engine.sampling import Logits
 
 
 def generate_ids(
     runner: Runner,
     prompt: Sequence[int],
     limit: int,
-    sample: Callable[[Tensor], int],
+    sample: Callable[[Logits], int],
     stops: Container[int],
     emit: Callable[[int], None],
 ) -> bool:

@@ -12,7 +12,7 @@ from cpu_kernels.bandwidth import read_bandwidth
 from cpu_kernels.memory import allocate
 from hybrid_moe.engine.generation import generate_ids
 from hybrid_moe.engine.runner import Runner
-from hybrid_moe.engine.sampling import Sampler
+from hybrid_moe.engine.sampling import Logits, Sampler
 from hybrid_moe.models.decoder import Layer
 
 FORESEEN = 0.85  # of its picks, by the next layer's router on this layer's input, in Qwen3-30B-A3B
@@ -89,7 +89,7 @@ def time_decode(runner: Runner, context: int, tokens: int, forced: ForcedRouting
     greedy = Sampler()
     times: list[float] = []
 
-    def sample(logits: Tensor) -> int:
+    def sample(logits: Logits) -> int:
         token = greedy(logits)
         if not times:
             for layer in layers:

@@ -8,6 +8,7 @@ from torch import Tensor
 
 from cpu_kernels.attention import PAGE
 from cpu_kernels.layout import ceil_div
+from hybrid_moe.engine.sampling import Logits, block_peaks
 from hybrid_moe.models.decoder import Decoder
 from hybrid_moe.models.ops import Batch
 from hybrid_moe.placement.budget import Plan
@@ -23,7 +24,8 @@ class Runner:
         pinned = self.device.type == "cuda"
         self._host = torch.zeros(decoder.spec.hidden + 1, dtype=torch.float32, device="cpu", pin_memory=pinned)
         self._embedding, self._position = self._host[:-1].numpy(), self._host[-1:].view(torch.int32).numpy()
-        self._logits = torch.zeros(1, decoder.spec.vocabulary, dtype=torch.float32, device="cpu", pin_memory=pinned)
+        scores = torch.zeros(1, decoder.spec.vocabulary, dtype=torch.float32, device="cpu", pin_memory=pinned)
+        self._logits = Logits(scores, block_peaks(scores).pin_memory() if pinned else None)
         self.capture()
 
     def _batch(self, start: int, count: int) -> Batch:
@@ -38,16 +40,20 @@ class Runner:
         decoder, host, given, out = self.decoder, self._host, self._host.to(self.device), self._logits
         batch = self._batch(0, 1)._replace(positions=given[-1:].view(torch.int32), decoding=True)
 
-        def step() -> Tensor:
+        def step() -> Logits:
             if given is not host:
                 given.copy_(host, non_blocking=True)
-            logits = decoder(given[None, :-1], batch, last=1)
-            assert logits is not None
-            return logits if given is host else out.copy_(logits, non_blocking=True)
+            scores = decoder(given[None, :-1], batch, last=1)
+            assert scores is not None
+            if out.peaks is None:
+                return Logits(scores)
+            out.peaks.copy_(block_peaks(scores), non_blocking=True)
+            out.scores.copy_(scores, non_blocking=True)
+            return out
 
         self.tokens, self._position[0] = [], 0
         self.pool.wake()
-        self._step: Callable[[], Tensor] = step
+        self._step: Callable[[], Logits] = step
         step()
         self.wait()
         if self.pool.caller_works:
@@ -59,8 +65,8 @@ class Runner:
                 logits = step()
             self._step = lambda: graph.replay() or logits  # type: ignore[func-returns-value]
 
-    def step(self, token: int) -> Tensor:
-        """Start on the next token, after a `wait`. Its logits [1, vocabulary] are in RAM after the next `wait`."""
+    def step(self, token: int) -> Logits:
+        """Start on the next token, after a `wait`. Its logits are there after the next `wait`."""
         self.pool.wake()
         self._embedding[:], self._position[0] = self.decoder.embed_on_host(np.array([token]))[0], len(self.tokens)
         logits = self._step()
@@ -79,13 +85,13 @@ class Runner:
             if logits is not None:
                 yield logits
 
-    def prefill(self, ids: Sequence[int]) -> Tensor:
-        """The logits [1, vocabulary] of the last token. A start that the cache already holds is not run again."""
+    def prefill(self, ids: Sequence[int]) -> Logits:
+        """The logits of the last token. A start that the cache already holds is not run again."""
         pairs = enumerate(zip(self.tokens, ids[:-1], strict=False))
         kept = next((index for index, (old, new) in pairs if old != new), min(len(self.tokens), len(ids) - 1))
         del self.tokens[kept:]
         (logits,) = self._extend(ids[kept:], self.chunk, every_token=False)
-        return logits.cpu()
+        return Logits(logits.cpu())
 
     def score(self, ids: Sequence[int], out: Tensor) -> None:
         """Fill `out` [tokens, vocabulary] with the logits of every token, on any device."""

@@ -1,38 +1,57 @@
 """Chooses the next token. This uses NumPy, since torch's thread pool would spin against our workers."""
 
+from typing import NamedTuple
+
 import numpy as np
+import torch
 from torch import Tensor
 
 from hybrid_moe.errors import HybridMoeError
+
+_BLOCK = 256
+
+
+class Logits(NamedTuple):
+    """One token's, in RAM."""
+
+    scores: Tensor  # float32 [1, vocabulary]
+    peaks: Tensor | None = None  # see `block_peaks`. With them, sampling reads only a few blocks
+
+
+def block_peaks(scores: Tensor) -> Tensor:
+    """The highest score of each block, or NaN if it has one."""
+    return torch.nn.functional.pad(scores[0], (0, -scores.shape[1] % _BLOCK), value=-torch.inf).view(-1, _BLOCK).amax(1)
+
+
+def _best(scores: np.ndarray, count: int) -> np.ndarray:
+    """Indices in rising order. A NaN counts as the highest score."""
+    if count >= len(scores):
+        return np.arange(len(scores))
+    return scores.argmax(keepdims=True) if count == 1 else np.sort(np.argpartition(scores, -count)[-count:])
 
 
 class Sampler:
     def __init__(self, temperature: float = 0, top_k: int = 0, top_p: float = 1, seed: int | None = None) -> None:
         self.temperature, self.top_k, self.top_p, self._rng = temperature, top_k, top_p, np.random.default_rng(seed)
 
-    def _candidates(self, scores: np.ndarray) -> np.ndarray:
-        """The `top_k` likeliest tokens, by rising id."""
-        count = min(self.top_k or len(scores), len(scores))
-        if count == len(scores):
-            return np.arange(count)
-        # Each column's best is a different token, so the best of those bound the scores worth sorting.
-        columns = min(max(1024, count), len(scores))
-        best = scores[: len(scores) // columns * columns].reshape(-1, columns).max(0)
-        near = np.flatnonzero(scores >= np.partition(best, -count)[-count])
-        return np.sort(near[np.argpartition(scores[near], -count)[-count:]])
+    def _candidates(self, logits: Logits) -> np.ndarray:
+        scores = logits.scores.numpy()[0]
+        count = 1 if self.temperature == 0 else self.top_k or len(scores)
+        if logits.peaks is None or count >= len(logits.peaks):
+            return _best(scores, count)
+        near = (_best(logits.peaks.numpy(), count)[:, None] * _BLOCK + np.arange(_BLOCK)).ravel()
+        near = near[near < len(scores)]
+        return near[_best(scores[near], count)]
 
-    def __call__(self, logits: Tensor) -> int:
-        """From logits [1, vocabulary] in RAM."""
-        scores = logits.numpy()[0]
-        likeliest = int(scores.argmax())  # or the first NaN
-        if not np.isfinite(scores[likeliest]):
+    def __call__(self, logits: Logits) -> int:
+        tokens = self._candidates(logits)
+        scores = logits.scores.numpy()[0][tokens]
+        if not np.isfinite(scores.max()):
             raise HybridMoeError(
                 "The model's output is not finite. Its weights are probably damaged: download them again."
             )
-        if self.temperature == 0:
-            return likeliest
-        tokens = self._candidates(scores)
-        scores = scores[tokens]
+        if len(tokens) == 1:
+            return int(tokens[0])
         shares = np.exp((scores.astype(np.float64) - scores.max()) / max(self.temperature, 1e-9))
         shares /= shares.sum()
         if self.top_p < 1:

@@ -1,8 +1,11 @@
 """GPU experts on our Triton kernels, overlapped with the CPU's: mask, submit, compute, sync, sum."""
 
+import functools
+import logging
 from collections.abc import Sequence
 
 import torch
+import triton
 from torch import Tensor
 
 from gpu_kernels import handoff, matmul, routing
@@ -11,6 +14,21 @@ from hybrid_moe.moe.backend import Backend, Router
 from hybrid_moe.moe.handoff import FLAG_TOKENS, Handoff
 from hybrid_moe.moe.split import Split
 from hybrid_moe.moe.streaming import Streamer
+
+log = logging.getLogger(__name__)
+
+
+@functools.cache
+def _announce() -> None:
+    log.info("Compiling GPU kernels; later starts reuse them")
+
+
+def _compiled(*, cache_hit: bool, **_: object) -> None:
+    if not cache_hit:
+        _announce()
+
+
+triton.knobs.compilation.listener = triton.knobs.compilation.listener or _compiled
 
 
 class TritonBackend(Backend):

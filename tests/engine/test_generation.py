@@ -55,7 +55,7 @@ def test_a_shared_start_is_reused_and_changes_nothing(tiny):
     runner._batch = lambda start, count: (lengths.append(count), batch(start, count))[1]
     for prompt in (ids[:70], ids, [*ids[:30], 1, 2], ids[:10], ids[:10]):
         torch.testing.assert_close(
-            runner.prefill(prompt), tiny[1](torch.tensor([prompt])).logits[:, -1], atol=1e-3, rtol=0
+            runner.prefill(prompt).scores, tiny[1](torch.tensor([prompt])).logits[:, -1], atol=1e-3, rtol=0
         )
     assert lengths == [70, 10, 2, 1, 1]
 
