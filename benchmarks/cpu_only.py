@@ -28,9 +28,8 @@ def main() -> None:
         prefill = _PROMPT / measuring.time_prefill(runner, _PROMPT)
         decode = 1 / measuring.time_decode(runner, 1, _STEPS, None).seconds
         prefills, theirs = llama_cpp.speeds(path, [_PROMPT], _STEPS, "-t", threads, "-fa", "0,1", "-r", 2)
-        print(
-            f"{kind} prefill: {prefill:.0f} tokens/s, llama.cpp {prefills[_PROMPT]:.0f}: {prefill / prefills[_PROMPT]:.1f}x"
-        )
+        other = prefills[_PROMPT]
+        print(f"{kind} prefill: {prefill:.0f} tokens/s, llama.cpp {other:.0f}: {prefill / other:.1f}x")
         print(f"{kind} decode: {decode:.1f} tokens/s, llama.cpp {theirs:.1f}: {decode / theirs:.2f}x")
         if not arguments.speed_only:
             ids, peer = llama_cpp.log_shares(path, arguments.text, _TOKENS, threads)

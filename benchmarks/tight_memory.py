@@ -35,10 +35,8 @@ def main() -> None:
         rows = x[::32].float()  # all experts are alike, so their mean is any one of them
         expected = (torch.nn.functional.silu(rows @ gate.T) * (rows @ up.T)) @ down.T
         error = max(((out[::32].cpu() - expected).norm(dim=1) / expected.norm(dim=1)).max() for out in outs)
-        print(
-            f"{tokens} tokens: {seconds * 1e3:.0f} ms a layer, {shape.experts * expert.layout.nbytes / seconds / 1e9:.0f} GB/s"
-            f" of weights; peak {torch.cuda.max_memory_reserved() >> 20} MiB; worst error {error:.2%}"
-        )
+        rate, peak = shape.experts * expert.layout.nbytes / seconds / 1e9, torch.cuda.max_memory_reserved() >> 20
+        print(f"{tokens} tokens: {seconds * 1e3:.0f} ms a layer, {rate:.0f} GB/s; peak {peak} MiB; error {error:.2%}")
         assert error < 0.02
 
 

@@ -27,7 +27,7 @@ def _best(scores: np.ndarray, count: int) -> np.ndarray:
     """Indices in rising order. A NaN counts as the highest score."""
     if count >= len(scores):
         return np.arange(len(scores))
-    return scores.argmax(keepdims=True) if count == 1 else np.sort(np.argpartition(scores, -count)[-count:])
+    return scores.argmax(0, keepdims=True) if count == 1 else np.sort(np.argpartition(scores, -count)[-count:])
 
 
 class Sampler:
