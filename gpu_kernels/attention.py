@@ -1,7 +1,7 @@
 """Causal attention over a paged cache [pages, kv_heads, 2, 64, head_dim], with the query and key norms and RoPE.
 
 A program serves all query heads of one key-value head, so a page is read once for the group. In a decode step the
-pages are split among programs, and the last of them to end merges the parts.
+pages are split among programs, and a second kernel merges their parts.
 """
 
 import math
@@ -12,10 +12,10 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from gpu_kernels.target import arrives_last, await_inputs, chain, counters, target
+from gpu_kernels.target import await_inputs, chain, target
 
 PAGE = tl.constexpr(64)
-SPLITS = tl.constexpr(64)  # of one token's pages, at most
+_MOST_SPLITS = 64  # of one token's pages
 
 
 class Inputs(NamedTuple):
@@ -75,30 +75,27 @@ def _store_all(
 
 
 @triton.jit
-def _merge(parts: tl.tensor, count: tl.tensor, GROUP: tl.constexpr, WIDTH: tl.constexpr) -> tl.tensor:
-    """A part is GROUP rows, each WIDTH outputs and then the log2 of their total weight."""
-    rows, lanes, every = tl.arange(0, GROUP)[None, :], tl.arange(0, WIDTH), tl.arange(0, SPLITS)[:, None]
-    sizes = tl.load(parts + (every * GROUP + rows) * (WIDTH + 4) + WIDTH, every < count, -1e30, cache_modifier=".cg")
-    peak = tl.max(sizes, 0)
-    log_total = peak + tl.log2(tl.sum(tl.exp2(sizes - peak[None, :]), 0))
-    STEP: tl.constexpr = max(1, 8192 // (GROUP * WIDTH))
-    sums = tl.zeros((STEP, GROUP, WIDTH), tl.float32)
-    for first in range(0, count, STEP):
-        some = first + tl.arange(0, STEP)[:, None]
-        at, present = parts + (some * GROUP + rows) * (WIDTH + 4), some < count
-        values = tl.load(at[:, :, None] + lanes, mask=present[:, :, None], other=0.0, cache_modifier=".cg")
-        shares = tl.exp2(tl.load(at + WIDTH, mask=present, other=-1e30, cache_modifier=".cg") - log_total[None, :])
-        sums += values * shares[:, :, None]
-    return tl.sum(sums, 0)
+def _merge(
+    parts: tl.tensor, sizes: tl.tensor, out: tl.tensor, SPLITS: tl.constexpr, DIM: tl.constexpr, CHAINED: tl.constexpr
+) -> None:
+    """A head has SPLITS parts, each with the log2 of its total weight. A part with no pages is not written."""
+    each, lanes = tl.arange(0, triton.next_power_of_2(SPLITS))[:, None], tl.arange(0, triton.next_power_of_2(DIM))
+    at = tl.program_id(0) * SPLITS + each
+    await_inputs(CHAINED)
+    logs = tl.load(sizes + at, mask=each < SPLITS, other=-float("inf"))
+    values = tl.load(parts + at * DIM + lanes, mask=(each < SPLITS) & (lanes < DIM))
+    shares = tl.exp2(logs - tl.max(logs))
+    merged = tl.sum(tl.where(shares == 0, 0.0, values * shares), 0) / tl.sum(shares)
+    tl.store(out + tl.program_id(0) * DIM + lanes, merged, mask=lanes < DIM)
 
 
 @triton.jit(do_not_specialize=["table_width", "window"])
 def _attend(
-    a: Inputs, spans: tl.tensor, out: tl.tensor, parts: tl.tensor, arrivals: tl.tensor, q_norm: tl.tensor,
+    a: Inputs, spans: tl.tensor, out: tl.tensor, sizes: tl.tensor, q_norm: tl.tensor,
     k_norm: tl.tensor, epsilon: tl.tensor, scale: tl.tensor, table_width: tl.tensor, window: tl.tensor,
     HEADS: tl.constexpr, KV_HEADS: tl.constexpr, DIM: tl.constexpr, ROWS: tl.constexpr, CHAINED: tl.constexpr,
 ) -> None:  # fmt: skip
-    """Without `spans`, each token is of a different sequence, and its key and value are stored here."""
+    """Without `spans`, each token is of another sequence: its key and value are stored here, and `out` takes parts."""
     await_inputs(CHAINED)
     GROUP: tl.constexpr = HEADS // KV_HEADS
     WIDTH: tl.constexpr = triton.next_power_of_2(DIM)
@@ -110,22 +107,22 @@ def _attend(
         first, count = tl.load(spans + 2 * span), tl.load(spans + 2 * span + 1)
     start, pages = tl.load(a.positions + first), a.page_table + tl.load(a.sequences + first) * table_width
     low, high = tl.maximum(start - window + 1, 0) // PAGE, (start + count - 1) // PAGE + 1
-    if spans is None:
-        share = tl.maximum(tl.cdiv(high - low, splits), 3)  # a merge costs about as much as two more pages
-        splits = tl.cdiv(high - low, share)
-        if split >= splits:
-            return
-        low, high = low + split * share, tl.minimum(low + (split + 1) * share, high)
-        if split == splits - 1:
-            _store(a, first, head + tl.zeros((1, 1), tl.int32), k_norm, epsilon, table_width, HEADS, KV_HEADS, DIM)
-
     rows, lanes, slots = tl.arange(0, ROWS)[:, None], tl.arange(0, WIDTH)[None, :], tl.arange(0, PAGE)
     token, query, place = (first + rows // GROUP).to(tl.int64), head * GROUP + rows % GROUP, start + rows // GROUP
-    present = rows < count * GROUP
+    present, part = rows < count * GROUP, (token * HEADS + query) * splits + split
+    if spans is None:
+        share, end = tl.cdiv(high - low, splits), high
+        low, high = low + split * share, tl.minimum(low + (split + 1) * share, end)
+        if low >= high:
+            tl.store(sizes + part, -float("inf"), mask=present)
+            return
+        if high == end:
+            _store(a, first, head + tl.zeros((1, 1), tl.int32), k_norm, epsilon, table_width, HEADS, KV_HEADS, DIM)
+
     q = _rotated(
         a.qkv + (token * (HEADS + 2 * KV_HEADS) + query) * DIM, a.rope + place * DIM, q_norm, epsilon, present, DIM
     )
-    q = q.to(out.dtype.element_ty)
+    q = q.to(a.qkv.dtype.element_ty)
     tl.debug_barrier()  # the new key and value are visible past it
 
     peak, total = tl.full((ROWS,), -1e30, tl.float32), tl.zeros((ROWS,), tl.float32)
@@ -146,19 +143,9 @@ def _attend(
         sums = tl.dot(shares.to(values.dtype), values, sums * fade[:, None])
         peak, total = higher, total * fade + tl.sum(shares, 1)
 
-    sums /= tl.maximum(total, 1e-30)[:, None]
-    if spans is not None or splits == 1:
-        tl.store(out + (token * HEADS + query) * DIM + lanes, sums, mask=present & (lanes < DIM))
-    else:
-        PADDED: tl.constexpr = triton.next_power_of_2(GROUP)
-        parts += tl.program_id(0) * tl.num_programs(1) * PADDED * (WIDTH + 4)
-        mine = parts + (split * PADDED + rows) * (WIDTH + 4)
-        tl.store(mine + lanes, sums, mask=rows < PADDED)
-        tl.store(mine + WIDTH, (peak + tl.log2(total))[:, None], mask=rows < PADDED)
-        if arrives_last(arrivals + tl.program_id(0), splits):
-            members = tl.arange(0, PADDED)[:, None]
-            targets = out + (first * HEADS + head * GROUP + members) * DIM + lanes
-            tl.store(targets, _merge(parts, splits, PADDED, WIDTH), mask=(members < GROUP) & (lanes < DIM))
+    tl.store(out + part * DIM + lanes, sums / tl.maximum(total, 1e-30)[:, None], mask=present & (lanes < DIM))
+    if spans is None:
+        tl.store(sizes + part, (peak + tl.log2(total))[:, None], mask=present)
 
 
 def span_rows(head_dim: int, device: torch.device) -> int:
@@ -184,14 +171,16 @@ def attention(
     heads, width, table_width = columns // dim - 2 * kv_heads, triton.next_power_of_2(dim), a.page_table.shape[1]
     out, group = a.qkv.new_empty(tokens, heads * dim), triton.next_power_of_2(heads // kv_heads)
     if spans is None:
-        splits = max(1, min(SPLITS.value, target(device).processors // (tokens * kv_heads)))
+        splits = max(1, min(_MOST_SPLITS, target(device).processors // (tokens * kv_heads)))
         grid, rows = (tokens * kv_heads, splits), max(16, group)
-        parts = a.rope.new_empty(*grid, group, width + 4)
+        parts, sizes = a.rope.new_empty(tokens * heads, splits, dim), a.rope.new_empty(tokens * heads, splits)
     else:
-        grid, rows, parts = (len(spans) * kv_heads, 1), span_rows(dim, device), a.rope
+        grid, rows, parts, sizes = (len(spans) * kv_heads, 1), span_rows(dim, device), out, None
         _store_all[(tokens,)](a, k_norm, epsilon, table_width, heads, kv_heads, dim)
     stages = max(1, min(5, (target(device).shared_bytes - 2 * rows * width) // (256 * width)))
-    tensors = a, spans, out, parts, counters(device), q_norm, k_norm
+    tensors = a, spans, parts, sizes, q_norm, k_norm
     numbers = epsilon, scale * math.log2(math.e), table_width, window, heads, kv_heads, dim, rows
     _attend[grid](*tensors, *numbers, num_warps=8 if rows == 128 else 4, num_stages=stages, **chain(device))
+    if spans is None:
+        _merge[(tokens * heads,)](parts, sizes, out, splits, dim, num_warps=4, **chain(device))
     return out

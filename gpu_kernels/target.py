@@ -18,7 +18,7 @@ class Target(NamedTuple):
 @functools.cache
 def target(device: torch.device) -> Target:
     if device.type != "cuda":
-        return Target(False, 4, 99 << 10, False)
+        return Target(False, 12, 99 << 10, False)
     properties: Any = torch.cuda.get_device_properties(device)
     return Target(
         True, properties.multi_processor_count, properties.shared_memory_per_block_optin, properties.major >= 9
