@@ -62,7 +62,9 @@ def main() -> None:
     parser.add_argument("--formats", default="int4-g32,int4-g128,int8-channel,bf16", help=", ".join(FORMATS))
     parser.add_argument("--tokens", default="1,4,16,64,512,4096", type=numbers)
     parser.add_argument("--isa", default=isa.supported()[0].name, choices=isa.ISAS)
-    parser.add_argument("--threads", default=topology.usable_cores(), type=int)
+    parser.add_argument(
+        "--threads", default=max(1, topology.usable_cores() - 1), type=int, help="kt-kernel needs a core to spare"
+    )
     parser.add_argument("--nodes", default=1, type=int)
     parser.add_argument("--gigabytes", default=4.0, type=float, help="of weights, in as many layers as that takes")
     parser.add_argument("--kt", action="store_true", help="also time kt-kernel, which must be importable")

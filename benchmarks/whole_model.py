@@ -6,7 +6,6 @@ Targets: 1.5 times its decode; 1.7 times its prefill at 512 tokens and 3 times a
 
 import argparse
 import json
-import tempfile
 from pathlib import Path
 
 from benchmarks.layers import numbers
@@ -28,11 +27,11 @@ def ours(lengths: list[int]) -> dict:
     return found | {"threads": runner.pool.threads, "plain read": measuring.plain_read(runner)}
 
 
-def peer(lengths: list[int], threads: int, folder: Path | None) -> dict:
-    with tempfile.TemporaryDirectory(dir=folder) as temporary:
-        llama_cpp.write_random_qwen3(path := Path(temporary, "model.gguf"), RAW)
-        flags = f"-ncmoe {RAW['num_hidden_layers']} -fa on -t {threads} -lm none -b 8192 -ub 8192 -r 2"
-        return dict(zip(("prefill", "decode"), llama_cpp.speeds(path, lengths, 64, *flags.split()), strict=True))
+def peer(lengths: list[int], threads: int, path: Path) -> dict:
+    if not path.exists():
+        llama_cpp.write_random_qwen3(path, RAW)
+    flags = f"-ncmoe {RAW['num_hidden_layers']} -fa on -t {threads} -lm none -b 8192 -ub 8192 -r 2"
+    return dict(zip(("prefill", "decode"), llama_cpp.speeds(path, lengths, 64, *flags.split()), strict=True))
 
 
 def plot(found: dict, path: Path) -> None:
@@ -59,14 +58,16 @@ def main() -> None:
     parser.add_argument("figures", type=Path, help="a JSON file to write, or with --plot to read")
     parser.add_argument("--lengths", default=every, type=numbers)
     parser.add_argument("--peer-lengths", default=every, type=numbers)
-    parser.add_argument("--folder", type=Path, help="for the peer's 17 GB file")
+    parser.add_argument(
+        "--gguf", default="random-qwen3.gguf", type=Path, help="the peer's 17 GB file, written if absent"
+    )
     parser.add_argument("--plot", type=Path, help="draw the figures into this image, and measure nothing")
     arguments = parser.parse_args()
     if arguments.plot:
         return plot(json.loads(arguments.figures.read_text()), arguments.plot)
     found = {"hybrid-moe": ours(arguments.lengths)}
     print(found, flush=True)
-    found["llama.cpp"] = peer(arguments.peer_lengths, found["hybrid-moe"]["threads"], arguments.folder)
+    found["llama.cpp"] = peer(arguments.peer_lengths, found["hybrid-moe"]["threads"], arguments.gguf)
     print(found["llama.cpp"])
     arguments.figures.write_text(json.dumps(found, indent=2))
 

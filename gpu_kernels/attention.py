@@ -122,7 +122,7 @@ def _attend(
     q = _rotated(
         a.qkv + (token * (HEADS + 2 * KV_HEADS) + query) * DIM, a.rope + place * DIM, q_norm, epsilon, present, DIM
     )
-    q = q.to(a.qkv.dtype.element_ty)
+    q = q.to(a.qkv.dtype.element_ty)  # type: ignore[attr-defined]
     tl.debug_barrier()  # the new key and value are visible past it
 
     peak, total = tl.full((ROWS,), -1e30, tl.float32), tl.zeros((ROWS,), tl.float32)

@@ -34,7 +34,8 @@ class Matrix:
 
     def pieces(self, nbytes: int = _PIECE_BYTES) -> Iterator[tuple[int, "Matrix"]]:
         step = max(BLOCK, nbytes // self.values.row_bytes // BLOCK * BLOCK)
-        return ((first, self.rows(first, step)) for first in range(0, self.stored.outputs, step))
+        for first in range(0, self.stored.outputs, step):
+            yield first, self if step >= self.stored.outputs else self.rows(first, step)
 
     def pack(self, layout: Layout, target: np.ndarray, first: int = 0, every: int = 1) -> None:
         """Become rows `first` onwards of a packed matrix, in memory that starts zeroed."""

@@ -3,9 +3,11 @@
 Files are read, not mapped: mapped pages would count against RAM beside the packed copy.
 """
 
+import functools
 import json
 import math
 import os
+import weakref
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, Protocol
@@ -29,14 +31,19 @@ class Store(Protocol):
 class File:
     path: Path
 
+    @functools.cached_property
+    def _descriptor(self) -> int:
+        """Opened once: each system call hands over the GIL, for which all loading threads compete."""
+        weakref.finalize(self, os.close, descriptor := os.open(self.path, os.O_RDONLY))
+        return descriptor
+
     def read(self, offset: int, out: np.ndarray) -> None:
         try:
-            with open(self.path, "rb", buffering=0) as file:
-                while len(out):
-                    count = os.preadv(file.fileno(), [out.data], offset)
-                    if not count:
-                        raise CheckpointError(f"{self.path} is cut off. {_AGAIN}")
-                    out, offset = out[count:], offset + count
+            while len(out):
+                count = os.preadv(self._descriptor, [out.data], offset)
+                if not count:
+                    raise CheckpointError(f"{self.path} is cut off. {_AGAIN}")
+                out, offset = out[count:], offset + count
         except OSError as error:
             raise CheckpointError(f"Cannot read {self.path}: {error.strerror}.") from None
 

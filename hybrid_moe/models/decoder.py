@@ -25,16 +25,16 @@ def _vector(entry: Entry, device: torch.device) -> Tensor:
 
 class Layer:
     def __init__(self, ops: Ops, backend: Backend, weights: LayerWeights, on_gpu: tuple[int, ...], plan: Plan) -> None:
-        self.ops, self.backend, self._weights, self._chunk = ops, backend, weights, plan.chunk
+        self.ops, self.backend, self._chunk = ops, backend, plan.chunk
         self.cache = ops.cache(ceil_div(plan.context, PAGE))
         self.experts = Split(backend.pool, backend.device, weights.experts, on_gpu)
 
-    def loaders(self) -> list[Loader]:
-        dense = sum(projection.layout.nbytes for projection in (*self._weights.qkv, self._weights.output))
-        return [(dense, self._load), *self.experts.loaders(self._weights.experts)]
+    def loaders(self, weights: LayerWeights) -> list[Loader]:
+        dense = sum(projection.layout.nbytes for projection in (*weights.qkv, weights.output))
+        return [(dense, functools.partial(self._load, weights)), *self.experts.loaders(weights.experts)]
 
-    def _load(self) -> None:
-        ops, weights, spec = self.ops, self._weights, self.ops.spec
+    def _load(self, weights: LayerWeights) -> None:
+        ops, spec = self.ops, self.ops.spec
         self.attention_norm, self.moe_norm = (
             _vector(e, ops.device) for e in (weights.attention_norm, weights.moe_norm)
         )
@@ -75,7 +75,10 @@ class Decoder:
             (blueprint.head.layout.nbytes, functools.partial(self._load_head, blueprint)),
             (blueprint.embedding.nbytes, functools.partial(self._load_embedding, blueprint.embedding)),
         ]
-        load_all([*ends, *(loader for layer in self.layers for loader in layer.loaders())], backend.pool.threads + 1)
+        pairs = zip(self.layers, blueprint.layers, strict=True)
+        load_all(
+            [*ends, *(call for layer, weights in pairs for call in layer.loaders(weights))], backend.pool.threads + 1
+        )
 
     def _load_head(self, blueprint: Blueprint) -> None:
         self.head = self.ops.linear(blueprint.head, precise=True)

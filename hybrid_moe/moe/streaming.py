@@ -131,8 +131,8 @@ class Streamer:
         counts = picks.counts.cpu().numpy() * (layer.host_table < 0)
         left = counts.copy()
         left[early] = 0
-        costs = self.staged_costs if layer in self._staged else self.costs
-        chosen = choose_streamed(costs, left, layout.nbytes, 8 * x.numel())
+        costs, mail_bytes = self.staged_costs if layer in self._staged else self.costs, 8 * x.numel()
+        chosen = choose_streamed(costs, left, len(early), layout.nbytes, mail_bytes)
         left[chosen] = 0
         shared = self._shared = bool(left.any())
         if shared:
@@ -143,8 +143,8 @@ class Streamer:
         waiting = collections.deque(self._batches(layer, chosen))
         batches += waiting
         if (later := self._link.successors.get(layer)) and later not in self._staged:
-            count = head_start(len(early) + len(chosen), shared, self._size, len(self._ring))
-            waiting += self._batches(later, np.array(later.on_cpu[:count], np.int64))
+            count = head_start(costs, int(np.count_nonzero(counts * (left == 0))), shared, layout.nbytes, mail_bytes)
+            waiting += self._batches(later, np.array(later.on_cpu[:count], np.int64))[: len(self._ring)]
         self._top_up(waiting)
         tables = self._host_tables.numpy()[:, : layer.count]
         tables[0], tables[1:] = layer.host_table, -1

@@ -5,6 +5,8 @@ from dataclasses import dataclass
 import numpy as np
 
 _RING_BYTES, _RING_GROUPS = 256 << 20, 4
+_PYTHON_SECONDS = 0.001
+_CAUTION = 1.15  # an expert too many on the CPU costs several times what one too few does
 
 
 def ring_shape(expert_bytes: int, experts: int) -> tuple[int, int]:
@@ -25,23 +27,27 @@ class Costs:
         return np.interp(counts, self.rows, self.cpu) * np.maximum(1, counts / self.rows[-1]) * (counts > 0)
 
 
-def choose_streamed(costs: Costs, counts: np.ndarray, expert_bytes: int, mail_bytes: int) -> np.ndarray:
-    """The experts to copy to the GPU, in rising order, from the rows that each expert in RAM has.
+def _pause(costs: Costs, mail_bytes: int) -> float:
+    """Seconds a layer in which a CPU with a share gets no expert done: Python's turn, attention, and the mail."""
+    return _PYTHON_SECONDS + 3 * mail_bytes * costs.link
+
+
+def choose_streamed(costs: Costs, counts: np.ndarray, early: int, expert_bytes: int, mail_bytes: int) -> np.ndarray:
+    """The experts to copy to the GPU, in rising order, from the rows of those in RAM but for `early` ones under way.
 
     A copy costs the same for any number of rows, so the busiest go. If the CPU has any share, `mail_bytes` of
     activations cross the link as well.
     """
     order = np.argsort(-counts, kind="stable")[: np.count_nonzero(counts)]
-    left = np.append(costs.on_cpu(counts[order])[::-1].cumsum()[::-1], 0)
-    seconds = expert_bytes * np.maximum(left, costs.link * np.arange(len(left)))
-    seconds[:-1] += mail_bytes * costs.link
+    link = costs.link * expert_bytes * (early + np.arange(len(order) + 1))
+    cpu = _CAUTION * expert_bytes * costs.on_cpu(counts[order])[::-1].cumsum()[::-1] + _pause(costs, mail_bytes)
+    seconds = np.append(np.maximum(cpu, link[:-1] + mail_bytes * costs.link), link[-1])
     return np.sort(order[: seconds.argmin()])
 
 
-def head_start(streamed: int, shared: bool, group: int, groups: int) -> int:
+def head_start(costs: Costs, streamed: int, shared: bool, expert_bytes: int, mail_bytes: int) -> int:
     """How many of the next layer's experts to copy before their rows are known, to use the link during attention.
 
-    A layer that streamed all it needed is bound by the link, and its successor gets the whole ring. Where the CPU has a
-    share, attention is short, and a blind copy may be of an expert that has few rows or none.
+    Such a copy may be of an expert with few rows or none, so where the CPU has a share, only the pause is covered.
     """
-    return min(streamed // 5, group) if shared else min(streamed, group * groups)
+    return min(streamed, round(1.5 * _pause(costs, mail_bytes) / (costs.link * expert_bytes))) if shared else streamed

@@ -14,7 +14,7 @@ pytest.importorskip("triton")
 from hybrid_moe.moe import streaming
 from hybrid_moe.placement.streaming import Costs
 
-LINKS = {"all streamed": 1e-15, "shared": 5e-9, "none streamed": 1e-3}
+LINKS = {"all streamed": 1e-15, "shared": 1e-5, "none streamed": 1e-3}
 TOKENS = 150 if torch.cuda.is_available() else 34
 
 
@@ -23,6 +23,7 @@ def load(folder, monkeypatch, link, pinned=2, **settings):
     gpu = torch.cuda.is_available()
     monkeypatch.setattr(streaming, "pin", lambda *given: next(answers, None) is not None and (not gpu or real(*given)))
     monkeypatch.setattr(streaming, "ring_shape", lambda *_: (2, 2))  # smaller than a layer, so that groups are reused
+    monkeypatch.setattr("hybrid_moe.placement.streaming._pause", lambda *_: 0.5)
     model = hybrid_moe.load(folder, moe_backend="triton", cpu_threads=3, **settings)
     decoder = model._session.runner.decoder
     backend, layers = decoder.backend, [layer.experts for layer in decoder.layers]
@@ -31,7 +32,7 @@ def load(folder, monkeypatch, link, pinned=2, **settings):
         monkeypatch.setattr(torch.cuda, "stream", contextlib.nullcontext)
         monkeypatch.setattr(torch.cuda, "Event", lambda **_: mock.Mock(elapsed_time=lambda _: 1.0))
         backend.streamer = streaming.Streamer(backend.handoff, layers)
-    backend.streamer.costs = backend.streamer.staged_costs = Costs(LINKS[link], (1, 512), (3e-9, 3e-9))
+    backend.streamer.costs = backend.streamer.staged_costs = Costs(LINKS[link], (1, 512), (1e-5, 1e-5))
     for layer in layers:
         layer.cpu.picks[:] = 0
     return model, layers

@@ -2,24 +2,28 @@ import itertools
 
 import numpy as np
 
+from hybrid_moe.placement import streaming
 from hybrid_moe.placement.streaming import Costs, choose_streamed, ring_shape
 
 COSTS = Costs(link=2.0, rows=(1, 16, 128), cpu=(1.0, 2.5, 11.0))
 
 
-def seconds(counts, streamed, mail):
-    left = np.delete(counts, list(streamed))
-    return max(COSTS.on_cpu(left).sum(), COSTS.link * len(streamed)) + mail * COSTS.link * left.any()
+def seconds(counts, streamed, early, mail):
+    left, link = np.delete(counts, list(streamed)), COSTS.link * (early + len(streamed))
+    cpu = streaming._CAUTION * COSTS.on_cpu(left).sum() + streaming._pause(COSTS, mail)
+    return max(cpu, link + mail * COSTS.link) if left.any() else link
 
 
 def test_no_other_split_ends_sooner():
-    rng = np.random.default_rng(0)
+    rng, kinds = np.random.default_rng(0), set()
     for _ in range(40):
-        counts, mail = rng.integers(0, rng.choice([3, 30, 600]), 7), rng.choice([0, 1, 4])
+        counts, others = rng.integers(0, rng.choice([3, 30, 600]), 7), (rng.choice([0, 2, 20]), rng.choice([0, 1, 4]))
         splits = (split for size in range(8) for split in itertools.combinations(range(7), size))
-        chosen = choose_streamed(COSTS, counts, 1, mail)
+        chosen = choose_streamed(COSTS, counts, others[0], 1, others[1])
         assert counts[chosen].all()
-        assert seconds(counts, chosen, mail) <= min(seconds(counts, split, mail) for split in splits) + 1e-9
+        assert seconds(counts, chosen, *others) <= min(seconds(counts, split, *others) for split in splits) + 1e-9
+        kinds.add((len(chosen) > 0, len(chosen) < np.count_nonzero(counts)))
+    assert len(kinds) == 3
 
 
 def test_the_ring_stays_small_whatever_the_experts_weigh():
