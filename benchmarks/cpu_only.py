@@ -1,6 +1,6 @@
 """With no GPU: the speed and the KL divergence of the real Granite model, beside llama.cpp at 8 and at 4 bits.
 
-Target: at least as fast, and no further from transformers in float32.
+Both give a scale to each 32 weights. Target: at least as fast, and no further from transformers in float32.
 """
 
 import argparse
@@ -23,7 +23,7 @@ def main() -> None:
     parser.add_argument("--speed-only", action="store_true")
     arguments, threads = parser.parse_args(), topology.usable_cores()
     for kind, path in (("int8", arguments.q8_0), ("int4", arguments.q4_0)):
-        model = hybrid_moe.load(GRANITE, device="cpu", quantize=kind, quantize_dense=kind)
+        model = hybrid_moe.load(GRANITE, device="cpu", quantize=kind, quantize_dense=kind, quantize_group_size=32)
         runner = model._session.runner
         prefill = _PROMPT / measuring.time_prefill(runner, _PROMPT)
         decode = 1 / measuring.time_decode(runner, 1, _STEPS, None).seconds
@@ -32,10 +32,11 @@ def main() -> None:
         print(f"{kind} prefill: {prefill:.0f} tokens/s, llama.cpp {other:.0f}: {prefill / other:.1f}x")
         print(f"{kind} decode: {decode:.1f} tokens/s, llama.cpp {theirs:.1f}: {decode / theirs:.2f}x")
         if not arguments.speed_only:
-            ids, peer = llama_cpp.log_shares(path, arguments.text, _TOKENS, threads)
+            ids, peer = llama_cpp.log_shares(path, arguments.text, _TOKENS, threads, batch=16)
+            _, blas = llama_cpp.log_shares(path, arguments.text, _TOKENS, threads, batch=512)
             expected, found = (rows[-1 - len(peer) : -1] for rows in (reference(GRANITE, ids), model(ids[None])[0]))
-            ours = divergence(expected, found.log_softmax(-1))
-            print(f"{kind} KL divergence: {ours:.4f}, llama.cpp {divergence(expected, peer):.4f}")
+            ours, own, batched = (divergence(expected, rows) for rows in (found.log_softmax(-1), peer, blas))
+            print(f"{kind} KL divergence: {ours:.4f}, llama.cpp {own:.4f}, and {batched:.4f} in batches of 512")
 
 
 if __name__ == "__main__":

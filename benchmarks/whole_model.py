@@ -16,10 +16,11 @@ from hybrid_moe.engine.loading import open_synthetic
 from hybrid_moe.shapes import synthetic_config
 
 RAW = synthetic_config("qwen3-30b-a3b", "int4", 32)
+RAW["quantization_config"]["ignore"].remove("lm_head")
 
 
 def ours(lengths: list[int]) -> dict:
-    runner = open_synthetic(read_config(num_gpu_experts=0, quantize_dense="int4"), RAW)
+    runner = open_synthetic(read_config(num_gpu_experts=0), RAW)
     forced = measuring.ForcedRouting(runner)
     found = {"prefill": {length: length / measuring.time_prefill(runner, length, repeats=2) for length in lengths}}
     for name, forced.foreseen in (("decode", measuring.FORESEEN), ("decode, nothing foreseen", 0)):

@@ -123,7 +123,9 @@ class Config:
     cpu_isa: str = _setting("auto", choice("auto", *CPU_ISAS), f"auto, {', '.join(CPU_ISAS)}")
     numa_nodes: int | str = _setting("auto", whole_number(1, 64, "auto"), "parts to split each expert in, or auto")
     quantize: str = _setting("none", _quantize, "none, int8 or int4, for experts stored as floats")
-    quantize_dense: str = _setting("none", _quantize, "the same for attention, dense layers and the output layer")
+    quantize_dense: str = _setting(
+        "none", _quantize, "the same for attention and dense layers; the output layer gets int8"
+    )
     quantize_group_size: int | str = _setting(
         "auto", group_size, "a multiple of 32, channel, or auto (int4: 32, int8: 128)"
     )

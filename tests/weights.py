@@ -11,6 +11,7 @@ FORMATS = [
     Format("int4", 128),
     Format("int4", 0, "float32"),
     Format("int8", 128, "float16"),
+    Format("int8", 32),
     Format("int8"),
     Format("bfloat16"),
     Format("float16"),

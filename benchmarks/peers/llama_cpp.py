@@ -19,24 +19,14 @@ def speeds(model: Path, prompts: list[int], new_tokens: int, *flags: object) -> 
     return {length: best[length] for length in prompts}, best[0]
 
 
-def log_shares(model: Path, text: Path, tokens: int, threads: int) -> tuple[torch.Tensor, torch.Tensor]:
-    """The first ids of a text, and log probabilities from its middle up to its last token but one."""
+def log_shares(model: Path, text: Path, tokens: int, threads: int, batch: int) -> tuple[torch.Tensor, torch.Tensor]:
+    """The first ids of a text, and log probabilities from its middle up to its last token but one.
+
+    A build with BLAS multiplies batches of 32 or more in float32. Smaller ones run on the kernels that it decodes with.
+    """
     with tempfile.NamedTemporaryFile() as file:
-        command = [
-            "llama-perplexity",
-            "-m",
-            model,
-            "-f",
-            text,
-            "-c",
-            tokens,
-            "-b",
-            tokens,
-            "--chunks",
-            1,
-            "-t",
-            threads,
-        ]
+        flags = f"-c {tokens} -b {tokens} -ub {batch} --chunks 1 -t {threads}"
+        command = ["llama-perplexity", "-m", model, "-f", text, *flags.split()]
         subprocess.run([*map(str, command), "--kl-divergence-base", file.name], check=True, capture_output=True)
         data = np.fromfile(file.name, np.int32)
     context, vocabulary = data[2:4]

@@ -10,7 +10,6 @@ import torch
 
 from hybrid_moe.checkpoint.compressed_tensors import Schemes
 from hybrid_moe.checkpoint.inventory import Inventory
-from hybrid_moe.checkpoint.matrix import load_format
 from hybrid_moe.checkpoint.shards import read_json
 from hybrid_moe.checkpoint.source import locate
 from hybrid_moe.checkpoint.synthetic import SyntheticInventory
@@ -49,10 +48,8 @@ def _ops(hardware: Hardware, backend: Backend, spec: Spec) -> Ops:
 def _start(
     config: Config, hardware: Hardware, architecture: Architecture, found: Inventory, download: Callable[[], None]
 ) -> Runner:
-    spec, group = architecture.spec, config.quantize_group_size
-    blueprint = read_blueprint(
-        found, spec, load_format(config.quantize, group), load_format(config.quantize_dense, group)
-    )
+    spec = architecture.spec
+    blueprint = read_blueprint(found, spec, config)
     needs = estimate_needs(spec, blueprint, hardware)
     plan = hardware.plan(config, needs)
     graph = config.cuda_graph and hardware.gpu and hardware.backend == "triton"

@@ -5,8 +5,9 @@ from dataclasses import dataclass
 
 from cpu_kernels.layout import Format, Layout
 from hybrid_moe.checkpoint.inventory import Inventory
-from hybrid_moe.checkpoint.matrix import Expert, Matrix, float_matrix
+from hybrid_moe.checkpoint.matrix import Expert, Matrix, float_matrix, load_format
 from hybrid_moe.checkpoint.shards import Entry
+from hybrid_moe.config import Config
 from hybrid_moe.errors import CheckpointError
 from hybrid_moe.models.spec import Names, Spec
 
@@ -105,10 +106,12 @@ def _layer(
     )
 
 
-def read_blueprint(
-    found: Inventory, spec: Spec, expert_format: Format | None, dense_format: Format | None
-) -> Blueprint:
-    """The two formats are those to quantize floats to."""
+def read_blueprint(found: Inventory, spec: Spec, config: Config) -> Blueprint:
+    expert_format, dense_format = (
+        load_format(element, config.quantize_group_size) for element in (config.quantize, config.quantize_dense)
+    )
+    # No later layer averages out the output layer's errors, so it keeps 8 bits.
+    head_format = dense_format and load_format("int8", config.quantize_group_size)
     only_head = spec.tied and found.has("lm_head.weight") and not found.has_under("model.embed_tokens")
     embedding = found.take(
         "lm_head.weight" if only_head else "model.embed_tokens.weight", (spec.vocabulary, spec.hidden)
@@ -120,4 +123,4 @@ def read_blueprint(
     found.close(spec.depth)
     if expert_format and (stored := {layer.experts[0].up.kept for layer in layers if layer.router} - {expert_format}):
         log.warning("quantize applies to floats only: experts that are stored as %s stay as they are", stored.pop())
-    return Blueprint(embedding, layers, norm, Projection((head.quantized(dense_format),)))
+    return Blueprint(embedding, layers, norm, Projection((head.quantized(head_format),)))

@@ -80,3 +80,9 @@ def test_rows_of_a_batch_are_independent(tiny):
     ids, model = random_ids(9, batch=3), hybrid_moe.load(tiny[0])
     assert error(model(ids), reference_logits(tiny[1], ids)) < 0.04
     assert torch.equal(model(ids)[1], model(ids[1:2])[0])
+
+
+def test_the_output_layer_keeps_eight_bits_among_int4_dense_weights(tiny):
+    x = torch.randn(5, 128, generator=torch.Generator().manual_seed(0))
+    head = hybrid_moe.load(tiny[0], **EXACT, quantize_dense="int4")._session.runner.decoder.head
+    assert 1e-3 < error(head(x), tiny[1].lm_head(x)) < 0.02
