@@ -59,10 +59,23 @@ def switch(key: str, value: Any) -> bool:
     return _word(value) in ("true", "yes", "on", "1")
 
 
-def _model(key: str, value: Any) -> str:
-    if not isinstance(value, str | os.PathLike) or not str(value).strip() or not str(value).isprintable():
-        raise ConfigError(f"{key}: {quoted(value)} is not a folder or a Hub id.")
-    return str(value)
+def _path(what: str) -> Parser:
+    def parse(key: str, value: Any) -> str:
+        if not isinstance(value, str | os.PathLike) or not str(value).strip() or not str(value).isprintable():
+            raise ConfigError(f"{key}: {quoted(value)} is not {what}.")
+        return str(value)
+
+    return parse
+
+
+def byte_size(key: str, value: Any) -> int | str:
+    """GB is decimal. GiB, and a bare G as in most flags, are binary."""
+    if _word(value) == "auto":
+        return "auto"
+    match = re.fullmatch(r"(\d{1,9}(?:\.\d{0,9})?|\.\d{1,9})\s*([mgt])(b|ib?)?", _word(value))
+    if not match or not float(match[1]):
+        raise ConfigError(f"{key}: {quoted(value)} is not a size. Use a number and a unit, as in 11.5GiB, or auto.")
+    return int(float(match[1]) * (1000 if match[3] == "b" else 1024) ** (2 + "mgt".index(match[2])))
 
 
 def group_size(key: str, value: Any) -> int | str:
@@ -115,17 +128,18 @@ _quantize = choice("none", "int8", "int4")
 
 @dataclass(frozen=True)
 class Config:
-    model: str = _setting("", _model, "a checkpoint folder or a Hub id")
+    model: str = _setting("", _path("a folder or a Hub id"), "a checkpoint folder or a Hub id")
+    gpu_memory: int | str = _setting("auto", byte_size, "a budget such as 12GiB, or auto for what is free")
     num_gpu_experts: int | str = _setting("auto", _count, "experts a layer on the GPU: a number, auto or all")
     layers: Mapping[int, Share] = _setting({}, _layers, "exceptions, as YAML: '{0-3: {num_gpu_experts: all}}'")
+    placement: str = _setting("auto", choice("auto", "static", "profile"), "which experts: auto, static or profile")
+    profile: str = _setting("", _path("a file's path"), "a file from `hybrid-moe profile`, or SGLang's expert map")
     device: str = _setting("auto", choice("auto", "cuda", "cpu"), "auto, cuda, or cpu to leave the GPU unused")
     cpu_threads: int | str = _setting("auto", whole_number(1, 1024, "auto"), "CPU workers: a number or auto")
     cpu_isa: str = _setting("auto", choice("auto", *CPU_ISAS), f"auto, {', '.join(CPU_ISAS)}")
     numa_nodes: int | str = _setting("auto", whole_number(1, 64, "auto"), "parts to split each expert in, or auto")
     quantize: str = _setting("none", _quantize, "none, int8 or int4, for experts stored as floats")
-    quantize_dense: str = _setting(
-        "none", _quantize, "the same for attention and dense layers; the output layer gets int8"
-    )
+    quantize_dense: str = _setting("none", _quantize, "the same for dense weights; the output layer gets int8")
     quantize_group_size: int | str = _setting(
         "auto", group_size, "a multiple of 32, channel, or auto (int4: 32, int8: 128)"
     )

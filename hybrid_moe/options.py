@@ -9,20 +9,20 @@ from hybrid_moe.errors import ConfigError, quoted
 DEFAULT_NEW_TOKENS = 512
 
 
-def _number(high: float) -> Parser:
+def number(low: float, high: float) -> Parser:
     def parse(key: str, value: Any) -> float:
         with contextlib.suppress(TypeError, ValueError, OverflowError):
-            if not isinstance(value, bool) and 0 <= float(value) <= high:
+            if not isinstance(value, bool) and low <= float(value) <= high:
                 return float(value)
-        raise ConfigError(f"{key}: {quoted(value)} is not allowed. Use a number from 0 to {high}.")
+        raise ConfigError(f"{key}: {quoted(value)} is not allowed. Use a number from {low} to {high}.")
 
     return parse
 
 
 SAMPLING = {
     "max_new_tokens": whole_number(0, 1 << 40),
-    "temperature": _number(100),
+    "temperature": number(0, 100),
     "top_k": whole_number(0, 1 << 30),
-    "top_p": _number(1),
+    "top_p": number(0, 1),
     "seed": whole_number(0, 2**64 - 1),
 }

@@ -27,11 +27,15 @@ moe_backend: triton
 max_context: 4096
 chunked_prefill_size: 1024
 cuda_graph: false
+gpu_memory: 11.5GiB
+placement: profile
+profile: Qwen
 """
 MEANT = Config(
     model="Qwen/Qwen3-30B-A3B", num_gpu_experts=32, layers={0: "all", 1: "all", 2: "all", 47: (5, 17, 90)},
     cpu_threads=12, cpu_isa="avx512_vnni", numa_nodes=2, quantize="int4", quantize_dense="int8", quantize_group_size=64,
     moe_backend="triton", max_context=4096, chunked_prefill_size=1024, cuda_graph=False,
+    gpu_memory=23 << 29, placement="profile", profile="Qwen",
 )  # fmt: skip
 SAVED = {
     "as released": VERSION_1.encode(),
@@ -79,6 +83,9 @@ def test_a_keyword_wins_and_an_empty_file_gives_the_defaults(read):
         ("layers: {0-3: {num_gpu_experts: 1}, 3: {num_gpu_experts: 2}}", "layer 3 is set twice"),
         ("layers: {3-1: {num_gpu_experts: 1}}", "rising range"),
         ("layers: {1: {gpu_experts: [2, 2]}}", "expert 2 twice"),
+        ("gpu_memory: 12", "a number and a unit"),
+        ("gpu_memory: 11,5GB", "as in 11.5GiB"),
+        ("gpu_memory: 0GiB", "not a size"),
         ("version: 2", "Upgrade"),
         ("cpu_threads:2", "space after the colon"),
         ("a: b\n c: d", "line 2"),
@@ -91,6 +98,13 @@ def test_a_keyword_wins_and_an_empty_file_gives_the_defaults(read):
 def test_a_fault_is_named(read, text, message):
     with pytest.raises(ConfigError, match=message):
         read(text)
+
+
+@pytest.mark.parametrize(
+    ("text", "nbytes"), [("12 gib", 12 << 30), ("12G", 12 << 30), ("12GB", 12e9), ("512Mi", 1 << 29), (".5T", 1 << 39)]
+)
+def test_sizes_have_their_units(text, nbytes):
+    assert read_config(gpu_memory=text).gpu_memory == nbytes
 
 
 def test_a_damaged_file_gives_a_config_or_one_line(read):

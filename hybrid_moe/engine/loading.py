@@ -3,26 +3,20 @@
 import logging
 import os
 import time
-from collections.abc import Callable
 from typing import Any
 
 import torch
 
-from hybrid_moe.checkpoint.compressed_tensors import Schemes
-from hybrid_moe.checkpoint.inventory import Inventory
-from hybrid_moe.checkpoint.shards import read_json
-from hybrid_moe.checkpoint.source import locate
-from hybrid_moe.checkpoint.synthetic import SyntheticInventory
 from hybrid_moe.config import Config, read_config
 from hybrid_moe.engine.model import Model
+from hybrid_moe.engine.profile_file import check_origin, chosen_profile
 from hybrid_moe.engine.report import describe
 from hybrid_moe.engine.runner import Runner
 from hybrid_moe.engine.session import Session
-from hybrid_moe.engine.text import Prompt, read_text, required
+from hybrid_moe.engine.survey import Survey, survey, survey_synthetic
+from hybrid_moe.engine.text import Prompt, required
 from hybrid_moe.errors import ConfigError, size
 from hybrid_moe.logs import show_logs
-from hybrid_moe.models.architecture import Architecture, read_architecture
-from hybrid_moe.models.blueprint import read_blueprint
 from hybrid_moe.models.cpu_ops import CpuOps
 from hybrid_moe.models.decoder import Decoder
 from hybrid_moe.models.needs import estimate_needs
@@ -32,6 +26,7 @@ from hybrid_moe.models.torch_ops import TorchOps
 from hybrid_moe.moe.backend import Backend
 from hybrid_moe.moe.hardware import Hardware, choose_hardware
 from hybrid_moe.moe.start import start_backend
+from hybrid_moe.placement.profile import follow
 
 log = logging.getLogger(__name__)
 
@@ -45,17 +40,18 @@ def _ops(hardware: Hardware, backend: Backend, spec: Spec) -> Ops:
 
 
 @torch.inference_mode(False)  # buffers made in that mode could not be written outside it
-def _start(
-    config: Config, hardware: Hardware, architecture: Architecture, found: Inventory, download: Callable[[], None]
-) -> Runner:
-    spec = architecture.spec
-    blueprint = read_blueprint(found, spec, config)
-    needs = estimate_needs(spec, blueprint, hardware)
-    plan = hardware.plan(config, needs)
+def _start(config: Config, hardware: Hardware, model: Survey) -> Runner:
+    architecture, blueprint, spec = model.architecture, model.blueprint, model.architecture.spec
+    needs, profile = estimate_needs(spec, blueprint, hardware), chosen_profile(config, spec)
+    plan = follow(profile, config, needs, hardware.plan(config, needs))
     graph = config.cuda_graph and hardware.gpu and hardware.backend == "triton"
-    for line in describe(spec, blueprint, hardware, needs, plan, graph):
+    card = torch.cuda.get_device_name(hardware.device) if hardware.gpu else "played by the CPU"
+    for line in describe(model, hardware, card, needs, plan, graph):
         log.info("%s", line)
-    download()
+    if model.source:
+        model.source.download()
+    if profile:
+        check_origin(config.profile, profile, blueprint)
 
     start, backend = time.perf_counter(), start_backend(hardware, hardware.start_pool(), blueprint.embedding.dtype)
     try:
@@ -75,23 +71,20 @@ def _start(
     return runner
 
 
-def open_model(config: Config, first_prompt: Prompt | None = None) -> Session:
+def open_survey(config: Config, model: Survey, first_prompt: Prompt | None = None) -> Session:
     """A `first_prompt` is only encoded, so that a fault in it shows before the long load."""
-    if not config.model:
-        raise ConfigError("No model was given. Give a checkpoint's folder or Hub id, or set `model` in the config.")
-    hardware, source = choose_hardware(config), locate(config.model)
-    raw = read_json(source.path / "config.json")
-    architecture, schemes = read_architecture(raw), Schemes(raw.get("quantization_config"))
-    found, text = Inventory(source.tensors(), schemes), read_text(source.path, raw)
+    hardware, text = choose_hardware(config), model.text
     if first_prompt is not None:
         required(text).encode(first_prompt)
-    return Session(_start(config, hardware, architecture, found, source.download), text)
+    return Session(_start(config, hardware, model), text)
+
+
+def open_model(config: Config, first_prompt: Prompt | None = None) -> Session:
+    return open_survey(config, survey(config), first_prompt)
 
 
 def open_synthetic(config: Config, raw: dict[str, Any]) -> Runner:
-    """A model with random weights, from the contents of a config.json."""
-    found = SyntheticInventory(Schemes(raw.get("quantization_config")))
-    return _start(config, choose_hardware(config), read_architecture(raw), found, lambda: None)
+    return _start(config, choose_hardware(config), survey_synthetic(config, raw))
 
 
 def load(

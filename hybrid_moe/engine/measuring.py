@@ -41,9 +41,8 @@ class ForcedRouting:
         spec, self._rng, self.foreseen = runner.decoder.spec, np.random.default_rng(0), foreseen
         self._ids = torch.zeros(2, spec.depth, runner.chunk, spec.top_k, dtype=torch.int32, device=runner.device)
         self._experts = spec.experts
-        for index, layer in enumerate(runner.decoder.layers):
-            if index not in spec.dense_layers:
-                self._force(layer, *self._ids[:, index])
+        for index, layer in runner.decoder.routed.items():
+            self._force(layer, *self._ids[:, index])
         self.apply(self.draw(runner.chunk))
         runner.capture()
 
@@ -82,9 +81,7 @@ def time_prefill(runner: Runner, tokens: int, repeats: int = 3) -> float:
 
 def time_decode(runner: Runner, context: int, tokens: int, forced: ForcedRouting | None) -> Decode:
     """Greedy generation of `tokens` tokens after a prompt of `context` random ones."""
-    layers = [
-        layer.experts for i, layer in enumerate(runner.decoder.layers) if i not in runner.decoder.spec.dense_layers
-    ]
+    layers = [layer.experts for layer in runner.decoder.routed.values()]
     picks = forced.draw(tokens).split(1, dim=2) if forced else ()
     greedy = Sampler()
     times: list[float] = []

@@ -1,10 +1,7 @@
 """The start-up lines: what sits where, on which kernels, in how much memory."""
 
-import torch
-
+from hybrid_moe.engine.survey import Survey
 from hybrid_moe.errors import size
-from hybrid_moe.models.blueprint import Blueprint
-from hybrid_moe.models.spec import Spec
 from hybrid_moe.moe.hardware import Hardware
 from hybrid_moe.placement.budget import Needs, Plan
 
@@ -18,7 +15,8 @@ def _experts(counts: list[int], nbytes: int) -> str:
     return f"{each} ({size(nbytes)})" if nbytes else "no experts"
 
 
-def describe(spec: Spec, blueprint: Blueprint, hardware: Hardware, needs: Needs, plan: Plan, graph: bool) -> list[str]:
+def describe(model: Survey, hardware: Hardware, card: str, needs: Needs, plan: Plan, graph: bool) -> list[str]:
+    spec, blueprint = model.architecture.spec, model.blueprint
     formats = {str(m.kept): None for w in blueprint.layers if w.router for m in (w.experts[0].up, w.experts[0].down)}
     counts = [len(ids) for ids in plan.on_gpu.values()]
     cache = f"KV cache of {plan.context} tokens ({size(plan.context * needs.kv_per_token)})"
@@ -27,13 +25,12 @@ def describe(spec: Spec, blueprint: Blueprint, hardware: Hardware, needs: Needs,
     ram += f", embeddings ({size(needs.embedding)})"
     workers = f"{hardware.isa.name} kernels on {hardware.threads} thread{'s' * (hardware.threads > 1)}"
     workers += f" in {hardware.nodes} NUMA nodes" * (hardware.nodes > 1)
-    model = f"{spec.family}: {spec.depth} layers of {spec.experts} experts, top {spec.top_k}; {' and '.join(formats)}"
+    title = f"{spec.family}: {spec.depth} layers of {spec.experts} experts, top {spec.top_k}; {' and '.join(formats)}"
     if hardware.backend == "cpu":
-        return [model, f"CPU: {ram}, {dense}; {workers}", "GPU: not used"]
-    name = torch.cuda.get_device_name(hardware.device) if hardware.gpu else "played by the CPU"
+        return [title, f"CPU: {ram}, {dense}; {workers}", "GPU: not used"]
     kernels = (
         "the slow PyTorch reference"
         if hardware.backend == "torch"
         else f"Triton kernels, {'with' if graph else 'no'} CUDA graph"
     )
-    return [model, f"GPU, {name}: {_experts(counts, plan.gpu_experts)}, {dense}; {kernels}", f"CPU: {ram}; {workers}"]
+    return [title, f"GPU, {card}: {_experts(counts, plan.gpu_experts)}, {dense}; {kernels}", f"CPU: {ram}; {workers}"]

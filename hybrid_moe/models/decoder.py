@@ -71,6 +71,7 @@ class Decoder:
             Layer(ops, backend, weights, plan.on_gpu.get(index, dense), plan)
             for index, weights in enumerate(blueprint.layers)
         ]
+        self.routed = {index: self.layers[index] for index in plan.on_gpu}
         ends = [
             (blueprint.head.layout.nbytes, functools.partial(self._load_head, blueprint)),
             (blueprint.embedding.nbytes, functools.partial(self._load_embedding, blueprint.embedding)),

@@ -8,10 +8,13 @@ from hybrid_moe.placement.budget import Layer, Needs
 from hybrid_moe.placement.streaming import ring_shape
 
 
+def expert_sizes(spec: Spec, blueprint: Blueprint) -> dict[int, Layer]:
+    return {i: Layer(spec.experts, w.experts[0].layout.nbytes) for i, w in enumerate(blueprint.layers) if w.router}
+
+
 def estimate_needs(spec: Spec, blueprint: Blueprint, hardware: Hardware) -> Needs:
     width = hardware.activations(blueprint.embedding.dtype).itemsize
-    routed = {i: Layer(spec.experts, w.experts[0].layout.nbytes) for i, w in enumerate(blueprint.layers) if w.router}
-    dense = blueprint.head.layout.nbytes
+    routed, dense = expert_sizes(spec, blueprint), blueprint.head.layout.nbytes
     for layer in blueprint.layers:
         dense += sum(projection.layout.nbytes for projection in (*layer.qkv, layer.output))
         dense += 4 * spec.experts * spec.hidden if layer.router else layer.experts[0].layout.nbytes

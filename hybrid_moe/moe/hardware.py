@@ -13,7 +13,7 @@ import torch
 from cpu_kernels import isa, topology
 from cpu_kernels.pool import STATE_BYTES, Pool
 from hybrid_moe.config import Config
-from hybrid_moe.errors import ConfigError
+from hybrid_moe.errors import ConfigError, size
 from hybrid_moe.placement.budget import Needs, Plan, plan_for_cpu, plan_for_gpu
 
 log = logging.getLogger(__name__)
@@ -43,10 +43,16 @@ class Hardware:
 
     def plan(self, config: Config, needs: Needs) -> Plan:
         """For the memory that is free now."""
-        if not self.gpu:
-            return plan_for_cpu(config, needs, topology.available_ram(), stand_in=self.backend != "cpu")
-        torch.cuda.empty_cache()
-        return plan_for_gpu(config, needs, torch.cuda.mem_get_info(self.device)[0], topology.available_ram())
+        ram, budget = topology.available_ram(), config.gpu_memory
+        if self.gpu:
+            torch.cuda.empty_cache()
+            free = torch.cuda.mem_get_info(self.device)[0]
+            if isinstance(budget, int) and budget > free:
+                log.warning("gpu_memory is %s, but only %s is free: using that", size(budget), size(free))
+            return plan_for_gpu(config, needs, free, ram)
+        if self.backend != "cpu" and isinstance(budget, int):
+            return plan_for_gpu(config, needs, budget, ram)
+        return plan_for_cpu(config, needs, ram, stand_in=self.backend != "cpu")
 
 
 def why_no_gpu() -> str | None:
@@ -76,7 +82,7 @@ def _device(config: Config) -> torch.device:
     if config.device == "cuda":
         raise ConfigError(f"device: cuda cannot run, since {reason}. Use auto or cpu.")
     asked = any(share not in (0, "auto", ()) for share in (config.num_gpu_experts, *config.layers.values()))
-    if asked and config.moe_backend == "auto":
+    if (asked or config.gpu_memory != "auto") and config.moe_backend == "auto":
         log.warning("GPU experts were asked for, but %s: all experts run on the CPU", reason)
     return torch.device("cpu")
 
@@ -97,6 +103,11 @@ def choose_hardware(config: Config) -> Hardware:
     if backend == "triton" and (reason := why_no_triton(device)):
         others = "--device cpu, or the slow --moe-backend torch" if device.type == "cuda" else "--moe-backend auto"
         raise ConfigError(f"moe_backend: triton cannot run, since {reason}. Otherwise use {others}.")
+    return with_workers(config, device, backend)
+
+
+def with_workers(config: Config, device: torch.device, backend: str) -> Hardware:
+    """This machine's CPU, beside a device that need not be there."""
     cores = topology.usable_cores()
     threads = config.cpu_threads if isinstance(config.cpu_threads, int) else max(1, cores - (backend != "cpu"))
     if threads > cores:

@@ -1,5 +1,8 @@
 """Decides which experts live on the GPU, and how the rest of its memory is spent. Plain numbers in and out."""
 
+import functools
+import itertools
+import math
 from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -110,32 +113,45 @@ def _check_ram(config: Config, needed: int, ram: int, other_fix: str) -> None:
         )
 
 
+def _carve(config: Config, needs: Needs, asked: int, ring: int, fills: bool, budget: int) -> tuple[int, int, int]:
+    """The context, the chunk, and the bytes that they leave for experts. `fills`: whether any layer is on "auto"."""
+    room = budget - _GPU_MARGIN - needs.dense - ring
+    context = _context(config, needs, room - _LEAST_CHUNK * needs.scratch_per_token)
+    room -= context * needs.kv_per_token
+    chunk = _chunk(config, needs, context, _GPU_CHUNK, (room - asked) / (1 + fills))
+    return context, chunk, room - chunk * needs.scratch_per_token
+
+
 def plan_for_gpu(config: Config, needs: Needs, free: int, ram: int) -> Plan:
-    shares, room = _shares(config, needs), free - _GPU_MARGIN - needs.dense
-    asked, ring = _bytes(needs, shares), needs.ring
-    if _plan(needs, _fill(needs, shares, 0), 0, 0).cpu_experts == 0:
-        ring = 0
-    least_scratch = ring + _LEAST_CHUNK * needs.scratch_per_token
-    context = _context(config, needs, room - least_scratch)
-    room -= context * needs.kv_per_token + ring
-    chunk = _chunk(config, needs, context, _GPU_CHUNK, (room - asked) / (2 if "auto" in shares.values() else 1))
-    room -= chunk * needs.scratch_per_token
-    if room < 0:
-        raise ConfigError(
-            f"Dense weights ({size(needs.dense)}), a KV cache of {context} tokens "
-            f"({size(context * needs.kv_per_token)}) "
-            f"and scratch need {size(free - room)} of GPU memory, and {size(free)} is free. "
-            "Use --quantize-dense int8, a lower --max-context or --chunked-prefill-size, or --device cpu."
-        )
+    shares, capped = _shares(config, needs), isinstance(config.gpu_memory, int) and config.gpu_memory <= free
+    budget, asked = int(config.gpu_memory) if capped else free, _bytes(needs, shares)
+    ring = needs.ring if _plan(needs, _fill(needs, shares, 0), 0, 0).cpu_experts else 0
+    carve = functools.partial(_carve, config, needs, asked, ring, "auto" in shares.values())
+    context, chunk, room = carve(budget)
     if asked > room:
+        steps = itertools.count(math.ceil((budget + asked - room) / 2**30 * 10))
+        least = next(tenths for tenths in steps if carve(int(tenths / 10 * 2**30))[2] >= asked)
+        has = f"gpu_memory is {size(budget)}" if capped else f"{size(budget)} is free"
+        enough = f" The smallest gpu_memory that works is {least / 10}GiB." * capped
+        if room < 0:
+            raise ConfigError(
+                f"Dense weights ({size(needs.dense)}), a KV cache of {context} tokens "
+                f"({size(context * needs.kv_per_token)}) and scratch need {size(budget - room)} of GPU memory, and "
+                f"{has}. Use --quantize-dense int8, a lower --max-context or --chunked-prefill-size, or --device cpu."
+                + enough
+            )
         fit = room // sum(layer.expert_bytes for layer in needs.layers.values())
         raise ConfigError(
             f"num_gpu_experts: the experts asked for need {size(asked)} of GPU memory, but {size(room)} is left after "
-            f"dense weights and the KV cache. Use {fit} or fewer a layer, auto, or a lower --max-context."
+            f"dense weights and the KV cache. Use {fit} or fewer a layer, auto, or a lower --max-context." + enough
         )
     plan = _plan(needs, _fill(needs, shares, room - asked), context, chunk)
     _check_ram(config, plan.cpu_experts + needs.embedding + chunk * needs.scratch_per_token, ram, "more GPU experts")
     return plan
+
+
+def replace_experts(needs: Needs, plan: Plan, on_gpu: Mapping[int, tuple[int, ...]]) -> Plan:
+    return _plan(needs, on_gpu, plan.context, plan.chunk)
 
 
 def plan_for_cpu(config: Config, needs: Needs, ram: int, stand_in: bool) -> Plan:

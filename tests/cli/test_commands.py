@@ -10,21 +10,7 @@ import pytest
 
 import hybrid_moe
 from hybrid_moe import shapes
-from hybrid_moe.cli import main
 from hybrid_moe.cli.arguments import show
-
-
-@pytest.fixture
-def run(capsys, caplog):
-    def run(*words):
-        try:
-            code = main([str(word) for word in words])
-        except SystemExit as stop:
-            code = stop.code
-        out, err = capsys.readouterr()
-        return code, out, err + caplog.text
-
-    return run
 
 
 def shown(capsys, text):

@@ -51,3 +51,24 @@ def test_a_model_may_fit_only_in_both_memories_together():
     assert plan_for_gpu(read_config(), NEEDS, 16 * GIB, 8 * GIB).cpu_experts < 6 * GIB
     with pytest.raises(ConfigError, match="of RAM"):
         plan_for_cpu(read_config(), NEEDS, 8 * GIB, stand_in=False)
+
+
+def test_a_budget_caps_the_plan_unless_less_is_free():
+    for budget in random.Random(2).sample(range(3000, 18000), 10):
+        capped = plan_for_gpu(read_config(gpu_memory=f"{budget}MiB"), NEEDS, 80 * GIB, 64 * GIB)
+        assert capped == plan_for_gpu(read_config(gpu_memory="80GiB"), NEEDS, budget * MIB, 64 * GIB)
+        assert (budget - 400) * MIB < spent(capped) + NEEDS.ring < budget * MIB
+
+
+@pytest.mark.parametrize("settings", [{}, {"max_context": 40000}, {"num_gpu_experts": 50}, {"num_gpu_experts": 3}])
+def test_a_budget_too_small_is_told_the_smallest_that_works(settings):
+    def plan(gibibytes):
+        return plan_for_gpu(read_config(gpu_memory=f"{gibibytes:.1f}GiB", **settings), NEEDS, 80 * GIB, 64 * GIB)
+
+    with pytest.raises(ConfigError, match="smallest gpu_memory") as caught:
+        plan(0.5)
+    least = float(re.search(r"works is ([\d.]+)GiB", str(caught.value))[1])
+    assert spent(plan(least)) < least * GIB
+    for tenths in range(5, round(10 * least)):
+        with pytest.raises(ConfigError):
+            plan(tenths / 10)

@@ -1,0 +1,38 @@
+"""Compares the decode speed that `hybrid-moe plan` expects with a measured one, on random weights of real shapes.
+
+Target: within 15%.
+"""
+
+import argparse
+
+from benchmarks.layers import numbers
+from hybrid_moe.config import read_config
+from hybrid_moe.engine import measuring
+from hybrid_moe.engine.loading import open_synthetic
+from hybrid_moe.engine.planning import Machine, outlook
+from hybrid_moe.engine.survey import survey_synthetic
+from hybrid_moe.shapes import SHAPES, synthetic_config
+
+
+def compare(shape: str, weights: str, depth: int | None, count: int) -> None:
+    config, raw = read_config(num_gpu_experts=count, max_context=2048), synthetic_config(shape, weights, depth=depth)
+    expected = outlook(config, survey_synthetic(config, raw), Machine(measure_again=True)).tokens_per_second
+    runner = open_synthetic(config, raw)
+    found = 1 / measuring.time_decode(runner, 16, 64, measuring.ForcedRouting(runner)).seconds
+    print(f"{shape}, {count} on the GPU: {expected:.1f} expected, {found:.1f} measured: {expected / found - 1:+.0%}")
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--shapes", default="qwen3-30b-a3b", help=", ".join(SHAPES))
+    parser.add_argument("--weights", default="int4", choices=("int4", "int8", "bf16"))
+    parser.add_argument("--depth", type=int)
+    parser.add_argument("--num-gpu-experts", default="0", type=numbers)
+    arguments = parser.parse_args()
+    for shape in arguments.shapes.split(","):
+        for count in arguments.num_gpu_experts:
+            compare(shape, arguments.weights, arguments.depth, count)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,35 @@
+"""Draws a routing profile."""
+
+import io
+from collections.abc import Sequence
+
+import numpy as np
+from matplotlib.colors import LogNorm
+from matplotlib.figure import Figure
+from matplotlib.ticker import MaxNLocator, PercentFormatter
+
+from hybrid_moe.engine.profiling import Gain
+from hybrid_moe.placement.profile import Picks
+
+
+def profile_png(picks: Picks, gains: Sequence[Gain]) -> bytes:
+    figure = Figure(figsize=(12, 5), layout="constrained")
+    heat, curve = figure.subplots(1, 2, width_ratios=(3, 2))
+    grid = np.full((max(picks) + 1, len(picks[min(picks)])), np.nan)  # dense layers stay blank
+    for layer, counts in picks.items():
+        grid[layer] = np.maximum(counts / counts.mean(), 0.1)
+    image = heat.imshow(grid, aspect="auto", interpolation="nearest", cmap="coolwarm", norm=LogNorm(0.1, 10))
+    figure.colorbar(image, format="{x:g}", label="picks, as a multiple of the layer's mean")
+    heat.set(xlabel="expert", ylabel="layer", title="How often each expert is picked")
+    for axis in (heat.xaxis, heat.yaxis):
+        axis.set_major_locator(MaxNLocator(integer=True))
+
+    memory = [gain.nbytes / 2**30 for gain in gains]
+    curve.plot(memory, [gain.profile for gain in gains], label="placement: profile")
+    curve.plot(memory, [gain.lowest_ids for gain in gains], "--", label="placement: static")
+    curve.set(xlabel="GiB of experts on the GPU", title="Picks that the GPU serves", xlim=(0, None), ylim=(0, 1))
+    curve.yaxis.set_major_formatter(PercentFormatter(1))
+    curve.grid(alpha=0.3)
+    curve.legend()
+    figure.savefig(data := io.BytesIO(), format="png", dpi=100)
+    return data.getvalue()
