@@ -13,6 +13,8 @@ from hybrid_moe.config import read_config
 from hybrid_moe.engine import measuring
 from hybrid_moe.engine.loading import open_synthetic
 from hybrid_moe.engine.runner import Runner
+from hybrid_moe.engine.scheduler import Request, Scheduler
+from hybrid_moe.models.ops import Piece
 from hybrid_moe.shapes import SHAPES, synthetic_config
 
 
@@ -68,10 +70,9 @@ def profile_decode(runner: Runner, forced: measuring.ForcedRouting) -> None:
     def steps() -> None:
         for picks in draws:
             forced.apply(picks)
-            runner.step(1)
+            runner.step([Piece([1], 16, [0], 1)])
             runner.wait()
 
-    runner.tokens = runner.tokens or [0]
     gpu = gpu_spans(steps)
     gpu = gpu[-(len(gpu) // len(draws)) + 1 :]
     print_totals("One decode step", gpu)
@@ -80,8 +81,7 @@ def profile_decode(runner: Runner, forced: measuring.ForcedRouting) -> None:
 
 def profile_prompt(runner: Runner, tokens: int) -> None:
     measuring.time_prefill(runner, tokens, repeats=1)
-    runner.tokens.clear()
-    gpu = gpu_spans(lambda: runner.prefill([1] * tokens))
+    gpu = gpu_spans(lambda: Scheduler(runner).complete([Request([1] * tokens, 1)]))
     print_totals(f"A prompt of {tokens} tokens", gpu)
     print_layer(gpu, cpu_spans(runner))
 

@@ -17,6 +17,7 @@ from hybrid_moe.errors import ConfigError, one_line, quoted, suggest
 VERSION = 1
 MAX_FILE_BYTES = 1 << 20
 MAX_LAYERS, MAX_EXPERTS, MAX_TOP_K = 4096, 8192, 64
+MAX_BATCH = 32  # the GPU hands that many tokens to the CPU with no help from Python
 ALIASES = {"kt_num_gpu_experts": "num_gpu_experts", "kt_cpuinfer": "cpu_threads", "kt_threadpool_count": "numa_nodes"}
 CPU_ISAS = "amx", "avx512_bf16", "avx512_vnni", "avx512", "avx_vnni", "avx2", "portable"
 
@@ -146,7 +147,9 @@ class Config:
     moe_backend: str = _setting(
         "auto", choice("auto", "triton", "torch"), "auto, triton, or torch (the slow reference)"
     )
-    max_context: int | str = _setting("auto", whole_number(1, 1 << 24, "auto"), "tokens in the KV cache, or auto")
+    max_context: int | str = _setting("auto", whole_number(1, 1 << 24, "auto"), "tokens in one sequence, or auto")
+    kv_cache_tokens: int | str = _setting("auto", whole_number(1, 1 << 26, "auto"), "tokens in all sequences, or auto")
+    max_batch: int = _setting(16, whole_number(1, MAX_BATCH), "sequences that decode at once; default 16")
     chunked_prefill_size: int | str = _setting("auto", whole_number(1, 65536, "auto"), "prompt tokens a pass, or auto")
     cuda_graph: bool = _setting(True, switch, "true or false: replay a decode step as one CUDA graph")
 

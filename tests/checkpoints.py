@@ -7,6 +7,7 @@ import torch
 import transformers
 from safetensors.torch import load_file, save_file
 
+from hybrid_moe.engine.scheduler import Request, Scheduler
 from hybrid_moe.shapes import quantization_config
 
 VOCABULARY, EXPERTS = 260, 6
@@ -112,11 +113,13 @@ def error(found, expected):
 
 def token_by_token(model, ids, prompt=3):
     """The logits of a row of ids from position prompt - 1 on, through the decode path."""
-    runner = model._session.runner
-    runner.tokens.clear()
-    rows = [runner.prefill(ids[:prompt].tolist()).scores.clone()]
-    for token in ids[prompt:].tolist():
-        logits = runner.step(token)
-        runner.wait()
+    rows, following = [], iter([*ids[prompt:].tolist(), 0])
+
+    def follow(logits):
         rows.append(logits.scores.clone())
+        return next(following)
+
+    session = model._session
+    session.scheduler = Scheduler(session.runner)
+    session.scheduler.complete([Request(ids[:prompt].tolist(), len(ids) - prompt + 1, follow)])
     return torch.cat(rows)

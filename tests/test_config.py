@@ -29,13 +29,15 @@ chunked_prefill_size: 1024
 cuda_graph: false
 gpu_memory: 11.5GiB
 placement: profile
+kv_cache_tokens: 9000
+max_batch: 4
 profile: Qwen
 """
 MEANT = Config(
     model="Qwen/Qwen3-30B-A3B", num_gpu_experts=32, layers={0: "all", 1: "all", 2: "all", 47: (5, 17, 90)},
     cpu_threads=12, cpu_isa="avx512_vnni", numa_nodes=2, quantize="int4", quantize_dense="int8", quantize_group_size=64,
     moe_backend="triton", max_context=4096, chunked_prefill_size=1024, cuda_graph=False,
-    gpu_memory=23 << 29, placement="profile", profile="Qwen",
+    gpu_memory=23 << 29, placement="profile", kv_cache_tokens=9000, max_batch=4, profile="Qwen",
 )  # fmt: skip
 SAVED = {
     "as released": VERSION_1.encode(),

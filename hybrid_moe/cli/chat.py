@@ -27,7 +27,7 @@ def _answer(session: "Session", messages: list[dict[str, str]], options: dict[st
 
     previous = signal.signal(signal.SIGINT, signal.default_int_handler)
     try:
-        session.reply(messages, options, keep, on_end=print)
+        session.replies([messages], options, keep, on_end=print)
     except KeyboardInterrupt:
         print()
     finally:

@@ -20,4 +20,4 @@ def run(arguments: argparse.Namespace) -> None:
     from hybrid_moe.engine.loading import open_model
 
     prompt = [{"role": "user", "content": arguments.prompt}] if arguments.chat else arguments.prompt
-    open_model(config, first_prompt=prompt).reply(prompt, options, show, on_end=print)
+    open_model(config, first_prompt=prompt).replies([prompt], options, show, on_end=print)

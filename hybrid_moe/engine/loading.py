@@ -20,7 +20,7 @@ from hybrid_moe.logs import show_logs
 from hybrid_moe.models.cpu_ops import CpuOps
 from hybrid_moe.models.decoder import Decoder
 from hybrid_moe.models.needs import estimate_needs
-from hybrid_moe.models.ops import Ops
+from hybrid_moe.models.ops import Ops, Piece
 from hybrid_moe.models.spec import Spec
 from hybrid_moe.models.torch_ops import TorchOps
 from hybrid_moe.moe.backend import Backend
@@ -58,10 +58,9 @@ def _start(config: Config, hardware: Hardware, model: Survey) -> Runner:
         decoder = Decoder(architecture, blueprint, plan, _ops(hardware, backend, spec), backend)
         loaded = time.perf_counter()
         backend.prepare([layer.experts for layer in decoder.layers], spec.top_k, plan.chunk)
-        runner = Runner(decoder, plan, graph and backend.needs_no_host)
+        runner = Runner(decoder, plan, config.max_batch, graph and backend.needs_no_host)
         if hardware.gpu:
-            runner.prefill([0] * min(plan.context, 3))  # compiles what a short prompt needs
-            runner.tokens.clear()
+            runner.run([Piece([0] * min(plan.context, plan.chunk, 3), 0, [0], 1)])  # compiles for a short prompt
     except torch.OutOfMemoryError:
         raise ConfigError(
             "The GPU ran out of memory. Close other programs on it, or lower num_gpu_experts or max_context."

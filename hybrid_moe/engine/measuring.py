@@ -10,9 +10,9 @@ from torch import Tensor
 from cpu_kernels import topology
 from cpu_kernels.bandwidth import read_bandwidth
 from cpu_kernels.memory import allocate
-from hybrid_moe.engine.generation import generate_ids
 from hybrid_moe.engine.runner import Runner
 from hybrid_moe.engine.sampling import Logits, Sampler
+from hybrid_moe.engine.scheduler import Request, Scheduler
 from hybrid_moe.models.decoder import Layer
 
 FORESEEN = 0.85  # of its picks, by the next layer's router on this layer's input, in Qwen3-30B-A3B
@@ -72,9 +72,9 @@ def time_prefill(runner: Runner, tokens: int, repeats: int = 3) -> float:
     """The median seconds for a prompt of random tokens, after one pass that compiles."""
     prompt, seconds = _prompt(runner, tokens), []
     for _ in range(1 + repeats):
-        runner.tokens.clear()
+        scheduler = Scheduler(runner)
         start = time.perf_counter()
-        runner.prefill(prompt)
+        scheduler.complete([Request(list(prompt), 1)])
         seconds.append(time.perf_counter() - start)
     return float(np.median(seconds[1:]))
 
@@ -89,14 +89,13 @@ def time_decode(runner: Runner, context: int, tokens: int, forced: ForcedRouting
     def sample(logits: Logits) -> int:
         token = greedy(logits)
         if not times:
-            for layer in layers:
-                layer.cpu.stats[:], layer.cpu.picks[:] = 0, 0
+            runner.reset_stats()
         if forced and len(times) < tokens:
             forced.apply(picks[len(times)])
         times.append(time.perf_counter())
         return token
 
-    generate_ids(runner, _prompt(runner, context), tokens + 1, sample, (), lambda _: None)
+    Scheduler(runner).complete([Request(_prompt(runner, context), tokens + 1, sample)])
     return Decode(
         seconds=(times[-1] - times[0]) / tokens,
         cpu_expert_seconds=sum(int(layer.cpu.stats["nanoseconds"][0]) for layer in layers) / 1e9 / tokens,

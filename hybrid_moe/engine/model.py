@@ -1,6 +1,7 @@
 """The model that users hold."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -31,7 +32,7 @@ class Model:
 
     def generate(
         self,
-        prompt: Prompt,
+        prompt: Prompt | Sequence[Prompt],
         max_new_tokens: int = DEFAULT_NEW_TOKENS,
         *,
         temperature: float | None = None,
@@ -39,21 +40,27 @@ class Model:
         top_p: float | None = None,
         seed: int | None = None,
         on_text: Callable[[str], object] | None = None,
-    ) -> str:
+    ) -> Any:
         """Continue a text, or answer a list of chat messages, and return the new text.
 
         Sampling defaults to the checkpoint's generation_config.json; temperature 0 takes the likeliest token.
-        `on_text` receives each piece as it is made.
+        `on_text` receives each piece as it is made. A list of prompts runs as a batch, and gives a list of texts.
         """
         given = {"temperature": temperature, "top_k": top_k, "top_p": top_p, "seed": seed}
         options = {key: SAMPLING[key](key, value) for key, value in given.items() if value is not None}
         options["max_new_tokens"] = SAMPLING["max_new_tokens"]("max_new_tokens", max_new_tokens)
-        pieces: list[str] = []
+        listed: Any = prompt
+        if not isinstance(prompt, list | tuple) or not prompt or any(isinstance(item, Mapping) for item in prompt):
+            return self._session.replies([listed], options, on_text or (lambda piece: None))[0]
+        if on_text:
+            raise ConfigError(
+                "on_text streams one text, and this is a list of prompts. Give one prompt, or no on_text."
+            )
+        return self._session.replies(listed, options)
 
-        def keep(piece: str) -> None:
-            pieces.append(piece)
-            if on_text:
-                on_text(piece)
+    def stats(self) -> dict[str, Any]:
+        """Totals over all decode steps so far; prompts do not count.
 
-        self._session.reply(prompt, options, keep)
-        return "".join(pieces)
+        {"decoded_tokens": n, "layers": {layer: {"hits": picks on the GPU, "misses": on the CPU, "cpu_seconds": s}}}
+        """
+        return self._session.runner.stats()

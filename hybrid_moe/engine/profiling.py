@@ -7,7 +7,10 @@ import numpy as np
 from torch import Tensor
 from tqdm import tqdm
 
+from cpu_kernels.attention import PAGE
+from cpu_kernels.layout import ceil_div
 from hybrid_moe.engine.runner import Runner
+from hybrid_moe.models.ops import Piece
 from hybrid_moe.moe.backend import Router
 from hybrid_moe.placement.budget import Layer
 from hybrid_moe.placement.profile import Picks, hit_rate, spend
@@ -23,7 +26,7 @@ class Gain(NamedTuple):
 
 
 def trace(runner: Runner, ids: Sequence[int]) -> Iterator[np.ndarray]:
-    """The picks [tokens, layers with experts, top_k] of one window of `ids` after another."""
+    """The picks [tokens, layers with experts, top_k] of one window of `ids` after another. Overwrites the cache."""
     layers, window = list(runner.decoder.routed.values()), min(_WINDOW, runner.context)
     routers, seen = [layer.route for layer in layers], [list[Tensor]() for _ in layers]
 
@@ -39,8 +42,9 @@ def trace(runner: Runner, ids: Sequence[int]) -> Iterator[np.ndarray]:
         for layer, kept in zip(layers, seen, strict=True):
             layer.route = watched(layer.route, kept)
         for first in range(0, len(ids), window):
-            runner.tokens.clear()
-            runner.prefill(ids[first : first + window])
+            for start in range(0, min(window, len(ids) - first), runner.chunk):
+                piece = ids[first + start : first + min(window, start + runner.chunk)]
+                runner.run([Piece(piece, start, list(range(ceil_div(window, PAGE))), 0)])
             yield np.stack([np.concatenate([part.cpu().numpy() for part in kept]) for kept in seen], 1)
             for kept in seen:
                 kept.clear()

@@ -19,7 +19,7 @@ def describe(model: Survey, hardware: Hardware, card: str, needs: Needs, plan: P
     spec, blueprint = model.architecture.spec, model.blueprint
     formats = {str(m.kept): None for w in blueprint.layers if w.router for m in (w.experts[0].up, w.experts[0].down)}
     counts = [len(ids) for ids in plan.on_gpu.values()]
-    cache = f"KV cache of {plan.context} tokens ({size(plan.context * needs.kv_per_token)})"
+    cache = f"KV cache of {plan.cache} tokens ({size(plan.cache * needs.kv_per_token)})"
     dense = f"dense weights ({size(needs.dense)}), {cache}"
     ram = _experts([spec.experts - count for count in counts], plan.cpu_experts)
     ram += f", embeddings ({size(needs.embedding)})"

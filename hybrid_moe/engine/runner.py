@@ -1,6 +1,7 @@
-"""Runs one sequence through the decoder: a prompt in chunks, then decode steps that replay without Python."""
+"""Runs pieces of sequences through the decoder. What the KV cache holds is its caller's business."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 import torch
@@ -8,94 +9,91 @@ from torch import Tensor
 
 from cpu_kernels.attention import PAGE
 from cpu_kernels.layout import ceil_div
-from hybrid_moe.engine.sampling import Logits, block_peaks
+from hybrid_moe.engine.sampling import Logits
+from hybrid_moe.engine.steps import Steps
 from hybrid_moe.models.decoder import Decoder
-from hybrid_moe.models.ops import Batch
+from hybrid_moe.models.ops import Batch, Piece
 from hybrid_moe.placement.budget import Plan
 
 
 class Runner:
-    def __init__(self, decoder: Decoder, plan: Plan, graph: bool) -> None:
+    def __init__(self, decoder: Decoder, plan: Plan, max_batch: int, graph: bool) -> None:
         self.decoder, self.context, self.chunk, self.graph = decoder, plan.context, plan.chunk, graph
         self.pool, self.device, self.wait = decoder.ops.pool, decoder.ops.device, decoder.backend.wait
-        self.tokens: list[int] = []  # whose keys and values are in the cache
-        self._page_table = torch.arange(ceil_div(plan.context, PAGE), dtype=torch.int32, device=self.device)[None]
-        # A decode step's whole input: the token's embedding, then its position.
-        pinned = self.device.type == "cuda"
-        self._host = torch.zeros(decoder.spec.hidden + 1, dtype=torch.float32, device="cpu", pin_memory=pinned)
-        self._embedding, self._position = self._host[:-1].numpy(), self._host[-1:].view(torch.int32).numpy()
-        scores = torch.zeros(1, decoder.spec.vocabulary, dtype=torch.float32, device="cpu", pin_memory=pinned)
-        self._logits = Logits(scores, block_peaks(scores).pin_memory() if pinned else None)
+        self.pages, self.max_batch = ceil_div(plan.cache, PAGE), min(max_batch, plan.chunk)
+        self._table_width = ceil_div(plan.context, PAGE)
+        self._counters = [layer.experts.cpu for layer in decoder.routed.values()]
+        self._mark: np.ndarray | None = None  # the totals when the last prompt ended; None during one
         self.capture()
 
-    def _batch(self, start: int, count: int) -> Batch:
-        size = self.decoder.ops.span_tokens
-        spans = [(first, min(size, count - first)) for first in range(0, count, size)]
-        arrays = np.arange(start, start + count), np.zeros(count), np.array(spans)
-        positions, sequences, runs = (torch.from_numpy(array.astype(np.int32)).to(self.device) for array in arrays)
-        return Batch(positions, sequences, self._page_table, runs, decoding=False)
-
     def capture(self) -> None:
-        """Compile all that a decode step needs, and record it. This empties the cache."""
-        decoder, host, given, out = self.decoder, self._host, self._host.to(self.device), self._logits
-        batch = self._batch(0, 1)._replace(positions=given[-1:].view(torch.int32), decoding=True)
-
-        def step() -> Logits:
-            if given is not host:
-                given.copy_(host, non_blocking=True)
-            scores = decoder(given[None, :-1], batch, last=1)
-            assert scores is not None
-            if out.peaks is None:
-                return Logits(scores)
-            out.peaks.copy_(block_peaks(scores), non_blocking=True)
-            out.scores.copy_(scores, non_blocking=True)
-            return out
-
-        self.tokens, self._position[0] = [], 0
-        self.pool.wake()
-        self._step: Callable[[], Logits] = step
-        step()
+        """Compile all that one sequence's decode step needs, and record it. This overwrites the cache."""
+        self._steps = Steps(self.decoder, self.max_batch, self._table_width, self.graph)
+        self._steps.start([Piece([0], 0, [0], 1)])
         self.wait()
-        if self.pool.caller_works:
-            pool, (job, logits) = self.pool, self.pool.record(step)
-            self._step = lambda: pool.run(job) or logits  # type: ignore[func-returns-value]
-        elif self.graph:
-            graph, self._inputs = torch.cuda.CUDAGraph(), step  # the graph holds addresses, not tensors
-            with torch.cuda.graph(graph, capture_error_mode="thread_local"):
-                logits = step()
-            self._step = lambda: graph.replay() or logits  # type: ignore[func-returns-value]
+        self.reset_stats()
 
-    def step(self, token: int) -> Logits:
-        """Start on the next token, after a `wait`. Its logits are there after the next `wait`."""
+    def step(self, pieces: Sequence[Piece]) -> list[Logits]:
+        """Start on pieces of one token each. Their logits are there after a `wait`."""
+        self._decoded += len(pieces)
+        return self._steps.start(pieces)
+
+    def _batch(self, pieces: Sequence[Piece]) -> Batch:
+        size, lengths = self.decoder.ops.span_tokens, [len(piece.ids) for piece in pieces]
+        table, spans, first = np.zeros((len(pieces), self._table_width)), [], 0
+        for row, piece, length in zip(table, pieces, lengths, strict=True):
+            row[: len(piece.pages)] = piece.pages
+            spans += [(first + offset, min(size, length - offset)) for offset in range(0, length, size)]
+            first += length
+        places = np.concatenate([piece.start + np.arange(len(piece.ids)) for piece in pieces])
+        arrays = places, np.arange(len(pieces)).repeat(lengths), table, np.array(spans)
+        positions, sequences, pages, runs = (torch.from_numpy(a.astype(np.int32)).to(self.device) for a in arrays)
+        return Batch(positions, sequences, pages, runs, decoding=False)
+
+    def run(self, pieces: Sequence[Piece]) -> Sequence[Tensor]:
+        """For each piece, the logits [scored, vocabulary] of its last tokens, on the device."""
+        ends = np.cumsum([len(piece.ids) for piece in pieces])
+        rows = np.concatenate([np.arange(end - piece.scored, end) for piece, end in zip(pieces, ends, strict=True)])
+        self._counted, self._mark = self._in_steps(), None
         self.pool.wake()
-        self._embedding[:], self._position[0] = self.decoder.embed_on_host(np.array([token]))[0], len(self.tokens)
-        logits = self._step()
-        self.tokens.append(token)
-        return logits
-
-    def _extend(self, ids: Sequence[int], chunk: int, every_token: bool) -> Iterator[Tensor]:
-        size = ceil_div(len(ids), ceil_div(len(ids), chunk))  # even, since a short last chunk would cost a whole pass
-        for first in range(0, len(ids), size):
-            part = ids[first : first + size]
-            last = len(part) if every_token else int(first + size >= len(ids))
-            self.pool.wake()
-            logits = self.decoder(self.decoder.embed(np.array(part)), self._batch(len(self.tokens), len(part)), last)
+        try:
+            residual = self.decoder.embed(np.concatenate([piece.ids for piece in pieces]))
+            logits = self.decoder(residual, self._batch(pieces), torch.from_numpy(rows).to(self.device))
+        finally:
             self.wait()
-            self.tokens += part
-            if logits is not None:
-                yield logits
+            self._mark = self._totals()
+        return logits.split([piece.scored for piece in pieces])
 
-    def prefill(self, ids: Sequence[int]) -> Logits:
-        """The logits of the last token. A start that the cache already holds is not run again."""
-        pairs = enumerate(zip(self.tokens, ids[:-1], strict=False))
-        kept = next((index for index, (old, new) in pairs if old != new), min(len(self.tokens), len(ids) - 1))
-        del self.tokens[kept:]
-        (logits,) = self._extend(ids[kept:], self.chunk, every_token=False)
-        return Logits(logits.cpu())
+    def copy_page(self, source: int, target: int) -> None:
+        for layer in self.decoder.layers:
+            if self.device.type == "cpu":  # torch's threads would spin against ours
+                layer.cache.numpy()[target] = layer.cache.numpy()[source]
+            else:
+                layer.cache[target].copy_(layer.cache[source])
 
-    def score(self, ids: Sequence[int], out: Tensor) -> None:
-        """Fill `out` [tokens, vocabulary] with the logits of every token, on any device."""
-        self.tokens = []
-        chunk = min(self.chunk, max(1, (64 << 20) // self.decoder.spec.vocabulary))
-        for logits in self._extend(ids, chunk, every_token=True):
-            out[len(self.tokens) - len(logits) : len(self.tokens)] = logits
+    def wipe(self, pages: list[int]) -> None:
+        """Attention multiplies a page's unused positions by zero, so what is not finite must not stay there."""
+        for layer in self.decoder.layers:
+            layer.cache[pages] = 0
+
+    def _totals(self) -> np.ndarray:
+        """[layers with experts, 2]: the CPU's picks and nanoseconds, prompts included."""
+        return np.array([(cpu.picks.sum(), cpu.stats["nanoseconds"][0]) for cpu in self._counters])
+
+    def _in_steps(self) -> np.ndarray:
+        mark = self._mark  # read once, since another thread may be asking
+        return self._counted if mark is None else self._counted + self._totals() - mark
+
+    def reset_stats(self) -> None:
+        for cpu in self._counters:
+            cpu.stats[:], cpu.picks[:] = 0, 0
+        self._decoded, self._counted = 0, self._totals()
+        self._mark = self._counted
+
+    def stats(self) -> dict[str, Any]:
+        picks = self._decoded * self.decoder.spec.top_k
+        layers = {
+            index: {"hits": max(0, picks - misses), "misses": misses, "cpu_seconds": nanoseconds / 1e9}
+            for index, (misses, nanoseconds) in zip(self.decoder.routed, self._in_steps().tolist(), strict=True)
+        }
+        return {"decoded_tokens": self._decoded, "layers": layers}

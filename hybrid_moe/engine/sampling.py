@@ -1,6 +1,7 @@
 """Chooses the next token. This uses NumPy, since torch's thread pool would spin against our workers."""
 
-from typing import NamedTuple
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -11,6 +12,11 @@ from hybrid_moe.errors import HybridMoeError
 _BLOCK = 256
 
 
+class NotFiniteError(HybridMoeError):
+    def __init__(self) -> None:
+        super().__init__("The model's output is not finite. Its weights are probably damaged: download them again.")
+
+
 class Logits(NamedTuple):
     """One token's, in RAM."""
 
@@ -19,8 +25,9 @@ class Logits(NamedTuple):
 
 
 def block_peaks(scores: Tensor) -> Tensor:
-    """The highest score of each block, or NaN if it has one."""
-    return torch.nn.functional.pad(scores[0], (0, -scores.shape[1] % _BLOCK), value=-torch.inf).view(-1, _BLOCK).amax(1)
+    """[rows, blocks]: the highest score of each block, or NaN if it has one."""
+    padded = torch.nn.functional.pad(scores, (0, -scores.shape[1] % _BLOCK), value=-torch.inf)
+    return padded.view(len(scores), -1, _BLOCK).amax(2)
 
 
 def _best(scores: np.ndarray, count: int) -> np.ndarray:
@@ -31,15 +38,18 @@ def _best(scores: np.ndarray, count: int) -> np.ndarray:
 
 
 class Sampler:
-    def __init__(self, temperature: float = 0, top_k: int = 0, top_p: float = 1, seed: int | None = None) -> None:
-        self.temperature, self.top_k, self.top_p, self._rng = temperature, top_k, top_p, np.random.default_rng(seed)
+    def __init__(
+        self, temperature: float = 0, top_k: int = 0, top_p: float = 1, min_p: float = 0, seed: int | None = None
+    ) -> None:
+        self.temperature, self.top_k, self.top_p, self.min_p = temperature, top_k, top_p, min_p
+        self._rng = np.random.default_rng(seed)
 
     def _candidates(self, logits: Logits) -> np.ndarray:
         scores = logits.scores.numpy()[0]
         count = 1 if self.temperature == 0 else self.top_k or len(scores)
-        if logits.peaks is None or count >= len(logits.peaks):
+        if logits.peaks is None or count >= logits.peaks.shape[1]:
             return _best(scores, count)
-        near = (_best(logits.peaks.numpy(), count)[:, None] * _BLOCK + np.arange(_BLOCK)).ravel()
+        near = (_best(logits.peaks.numpy()[0], count)[:, None] * _BLOCK + np.arange(_BLOCK)).ravel()
         near = near[near < len(scores)]
         return near[_best(scores[near], count)]
 
@@ -47,9 +57,7 @@ class Sampler:
         tokens = self._candidates(logits)
         scores = logits.scores.numpy()[0][tokens]
         if not np.isfinite(scores.max()):
-            raise HybridMoeError(
-                "The model's output is not finite. Its weights are probably damaged: download them again."
-            )
+            raise NotFiniteError
         if len(tokens) == 1:
             return int(tokens[0])
         shares = np.exp((scores.astype(np.float64) - scores.max()) / max(self.temperature, 1e-9))
@@ -60,5 +68,66 @@ class Sampler:
             order = likely[np.argsort(-shares[likely], kind="stable")]
             order = order[: np.searchsorted(shares[order].cumsum(), self.top_p) + 1]
             shares, tokens = shares[order], tokens[order]
-        bounds = shares.cumsum()
+        bounds = (shares * (shares >= self.min_p * shares.max())).cumsum()
         return int(tokens[np.searchsorted(bounds, self._rng.random() * bounds[-1], side="right")])
+
+
+class Penalized:
+    """Changes the scores of tokens that have appeared, and of those with a bias, before `sample` sees them.
+
+    As in transformers, `repetition` counts the prompt. As at OpenAI, `presence` and `frequency` do not.
+    """
+
+    def __init__(
+        self,
+        sample: Callable[[Logits], int],
+        prompt: Sequence[int],
+        vocabulary: int,
+        *,
+        repetition: float = 1,
+        presence: float = 0,
+        frequency: float = 0,
+        bias: Mapping[int, float] | None = None,
+    ) -> None:
+        self._sample, self._repetition, self._presence, self._frequency = sample, repetition, presence, frequency
+        self._seen, self._offsets, self._made = np.zeros(vocabulary, bool), np.zeros(vocabulary, np.float32), set[int]()
+        self._seen[list(prompt)] = True
+        for token, offset in (bias or {}).items():
+            self._offsets[token] = offset
+
+    def __call__(self, logits: Logits) -> int:
+        scores, seen = logits.scores.numpy()[0].copy(), np.flatnonzero(self._seen)
+        scores[seen] *= np.where(scores[seen] > 0, 1 / self._repetition, self._repetition)
+        token = self._sample(Logits(torch.from_numpy(scores + self._offsets)[None]))
+        self._offsets[token] -= self._frequency + self._presence * (token not in self._made)
+        self._seen[token] = True
+        self._made.add(token)
+        return token
+
+
+def make_sampler(options: Mapping[str, Any], prompt: Sequence[int], vocabulary: int) -> Callable[[Logits], int]:
+    """`options` have the names that they have in an OpenAI request."""
+    sample = Sampler(
+        **{key: options[key] for key in ("temperature", "top_k", "top_p", "min_p", "seed") if key in options}
+    )
+    changes = {name: options.get(f"{name}_penalty", 0) for name in ("presence", "frequency")}
+    changes["bias"], repetition = options.get("logit_bias"), options.get("repetition_penalty", 1)
+    if repetition == 1 and not any(changes.values()):
+        return sample
+    return Penalized(sample, prompt, vocabulary, repetition=repetition, **changes)
+
+
+class Likelihood(NamedTuple):
+    """Log probabilities, before any penalty or temperature."""
+
+    chosen: float
+    top: list[tuple[int, float]]  # the likeliest tokens first
+
+
+def likelihood(scores: np.ndarray, token: int, count: int) -> Likelihood:
+    peak = scores.max()
+    if not np.isfinite(peak):
+        raise NotFiniteError
+    shift = float(peak + np.log(np.exp(scores - peak).sum(dtype=np.float64)))
+    best = sorted(_best(scores, count).tolist(), key=lambda index: -scores[index]) if count else []
+    return Likelihood(float(scores[token]) - shift, [(index, float(scores[index]) - shift) for index in best])

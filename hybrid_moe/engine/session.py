@@ -1,6 +1,7 @@
 """A loaded model's two services, scoring and generation, for one caller at a time."""
 
 import contextlib
+import functools
 import logging
 import threading
 import time
@@ -10,22 +11,54 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from hybrid_moe.engine.generation import generate_ids
 from hybrid_moe.engine.runner import Runner
-from hybrid_moe.engine.sampling import Sampler
+from hybrid_moe.engine.sampling import make_sampler
+from hybrid_moe.engine.scheduler import Ending, Request, Scheduler
 from hybrid_moe.engine.text import Prompt, Text, TextStream, required
 from hybrid_moe.errors import ConfigError
 
 log = logging.getLogger(__name__)
 
 
+def _fill(out: Tensor, first: int, scores: Tensor) -> None:
+    out[first : first + len(scores)] = scores
+
+
+class _Reply:
+    """Turns a request's tokens into text."""
+
+    def __init__(self, request: Request, text: Text, continues: bool, on_text: Callable[[str], object]) -> None:
+        self.request, self._on_text, self._stream = (
+            request,
+            on_text,
+            TextStream(text.decode, request.tokens * continues),
+        )
+        self.pieces: list[str] = []
+        self.times: list[float] = []
+        self.cut = False
+        request.on_token, request.on_end = self._add, self._end
+
+    def _add(self, token: int | None) -> None:
+        self.times += [] if token is None else [time.perf_counter()]
+        if piece := self._stream.add(token):
+            self.pieces.append(piece)
+            self._on_text(piece)
+
+    def _end(self, ending: Ending) -> None:
+        if isinstance(ending, Exception):
+            raise ending
+        self.cut = ending == "length"
+        self._add(None)
+
+
 class Session:
     def __init__(self, runner: Runner, text: Text | None) -> None:
         self.runner, self.text = runner, text
+        self.scheduler = Scheduler(runner)
         self._lock, self._busy = threading.RLock(), False
 
     @contextlib.contextmanager
-    def _turn(self) -> Iterator[Runner]:
+    def turn(self) -> Iterator[Scheduler]:
         device = self.runner.device
         with (
             self._lock,
@@ -36,12 +69,11 @@ class Session:
                 raise ConfigError("The model cannot be called from its own on_text. Call it after generate returns.")
             try:
                 self._busy = True
-                yield self.runner
+                yield self.scheduler
             finally:
                 self._busy = False
-                self.runner.wait()
 
-    def _check(self, ids: Sequence[int]) -> None:
+    def check(self, ids: Sequence[int]) -> None:
         length, lowest, highest = len(ids), min(ids), max(ids)
         spec, context = self.runner.decoder.spec, self.runner.context
         if length > context:
@@ -56,52 +88,44 @@ class Session:
     def score(self, ids: Tensor) -> Tensor:
         rows = ids.tolist()
         for row in rows:
-            self._check(row)
+            self.check(row)
         logits = ids.new_empty(*ids.shape, self.runner.decoder.spec.vocabulary, dtype=torch.float32)
-        with self._turn() as runner:
+        with self.turn() as scheduler:
             for row, out in zip(rows, logits, strict=True):
-                runner.score(row, out)
+                scheduler.complete([Request(row, 0, on_scores=functools.partial(_fill, out))])
         return logits
 
-    def reply(
+    def request(self, ids: Sequence[int], new_tokens: int, options: Mapping[str, Any]) -> Request:
+        """With the checkpoint's defaults, and no more tokens than the context has room for."""
+        self.check(ids)
+        text, limit = required(self.text), min(new_tokens, self.runner.context + 1 - len(ids))
+        sample = make_sampler({**text.sampling, **options}, ids, self.runner.decoder.spec.vocabulary)
+        return Request(list(ids), limit, sample, text.stops)
+
+    def replies(
         self,
-        prompt: Prompt,
+        prompts: Sequence[Prompt],
         options: Mapping[str, Any],
-        on_text: Callable[[str], object],
+        on_text: Callable[[str], object] = lambda piece: None,
         on_end: Callable[[], object] = lambda: None,
-    ) -> None:
+    ) -> list[str]:
         """`options` are checked values of options.SAMPLING. `on_end` runs before the speed is logged."""
-        text = required(self.text)
-        sampling, ids = {**text.sampling, **options}, text.encode(prompt)
-        self._check(ids)
-        asked = sampling.pop("max_new_tokens")
-        limit, stream = (
-            min(asked, self.runner.context + 1 - len(ids)),
-            TextStream(text, ids if isinstance(prompt, str) else []),
-        )
-        times: list[float] = []
-
-        def emit(token: int) -> None:
-            times.append(time.perf_counter())
-            if piece := stream.add(token):
-                on_text(piece)
-
-        with self._turn() as runner:
+        text, asked = required(self.text), options["max_new_tokens"]
+        replies = [
+            _Reply(self.request(text.encode(p), asked, options), text, isinstance(p, str), on_text) for p in prompts
+        ]
+        with self.turn() as scheduler:
             start = time.perf_counter()
-            stopped = generate_ids(runner, ids, limit, Sampler(**sampling), text.stops, emit)
-        if piece := stream.add(None):
-            on_text(piece)
+            scheduler.complete(reply.request for reply in replies)
         on_end()
-        waited, ending = (
-            (times[0] if times else time.perf_counter()) - start,
-            "max_new_tokens" if limit == asked else "the end of the context",
-        )
-        speed = f" at {(len(times) - 1) / (times[-1] - times[0]):.1f} tokens/s" if len(times) > 1 else ""
+        times = sorted(moment for reply in replies for moment in reply.times)
+        limits = {"max_new_tokens" if r.request.limit == asked else "the end of the context" for r in replies if r.cut}
         log.info(
             "%d prompt tokens in %.2f s; %d new%s%s",
-            len(ids),
-            waited,
+            sum(len(reply.request.tokens) - reply.request.made for reply in replies),
+            (times[0] if times else time.perf_counter()) - start,
             len(times),
-            "" if stopped else f" (up to {ending})",
-            speed,
+            f" (up to {' or '.join(sorted(limits))})" if limits else "",
+            f" at {(len(times) - 1) / (times[-1] - times[0]):.1f} tokens/s" if len(times) > 1 else "",
         )
+        return ["".join(reply.pieces) for reply in replies]

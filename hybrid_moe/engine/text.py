@@ -1,6 +1,6 @@
 """A checkpoint's tokenizer, chat template and generation defaults."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -10,7 +10,7 @@ from transformers import AutoTokenizer
 from hybrid_moe.checkpoint.shards import read_json
 from hybrid_moe.checkpoint.source import TOKENIZER_FILES
 from hybrid_moe.errors import CheckpointError, ConfigError, one_line, quoted
-from hybrid_moe.options import SAMPLING
+from hybrid_moe.options import DEFAULTS
 
 MAX_CHARACTERS = 16 << 20
 
@@ -34,8 +34,9 @@ class Text:
         ends = given.get("eos_token_id", config.get("eos_token_id"))
         ends = [*(ends if isinstance(ends, list) else [ends]), self._tokenizer.eos_token_id]
         self.stops = frozenset(token for token in ends if isinstance(token, int))
-        usual = {"temperature": 1, "top_k": 50, "top_p": 1}  # as in transformers
-        self.sampling = {key: SAMPLING[key](f"{key} in {path}", given.get(key, value)) for key, value in usual.items()}
+        self.sampling = {
+            key: parse(f"{key} in {path}", given.get(key, usual)) for key, (parse, usual) in DEFAULTS.items()
+        }
         if not given.get("do_sample"):
             self.sampling["temperature"] = 0
 
@@ -91,8 +92,8 @@ def required(text: Text | None) -> Text:
 class TextStream:
     """Turns tokens into text as they come. A token's text depends on its neighbours, and may be part of a character."""
 
-    def __init__(self, text: Text, before: Sequence[int]) -> None:
-        self._decode, self._ids = text.decode, list(before[-4:])
+    def __init__(self, decode: Callable[[Sequence[int]], str], before: Sequence[int]) -> None:
+        self._decode, self._ids = decode, list(before[-4:])
         self._shown = len(self._ids)
 
     def add(self, token: int | None) -> str:

@@ -26,7 +26,7 @@ def _vector(entry: Entry, device: torch.device) -> Tensor:
 class Layer:
     def __init__(self, ops: Ops, backend: Backend, weights: LayerWeights, on_gpu: tuple[int, ...], plan: Plan) -> None:
         self.ops, self.backend, self._chunk = ops, backend, plan.chunk
-        self.cache = ops.cache(ceil_div(plan.context, PAGE))
+        self.cache = ops.cache(ceil_div(plan.cache, PAGE))
         self.experts = Split(backend.pool, backend.device, weights.experts, on_gpu)
 
     def loaders(self, weights: LayerWeights) -> list[Loader]:
@@ -96,11 +96,14 @@ class Decoder:
         rows = torch.from_numpy(self._embedding[ids]).to(self.ops.device)
         return rows.view(getattr(torch, self._embedding_type)).float() * self.spec.embedding_scale
 
-    def __call__(self, residual: Tensor, batch: Batch, last: int) -> Tensor | None:
-        """Run embedded tokens, which are overwritten. The float32 logits of the `last` tokens, if any."""
+    def __call__(self, residual: Tensor, batch: Batch, rows: Tensor | None = None) -> Tensor:
+        """Run embedded tokens, which are overwritten. The float32 logits of these `rows` of them, or of all."""
         delta = None
         for layer in self.layers:
             delta = layer(residual, delta, self.rope, batch)
-        if delta is None or not last:
-            return None
-        return self.head(self.ops.add_norm(residual[-last:], delta[-last:], self.norm))
+        assert delta is not None
+        if rows is not None:
+            residual, delta = residual[rows], delta[rows]
+        if not len(residual):
+            return residual.new_empty(0, self.spec.vocabulary)
+        return self.head(self.ops.add_norm(residual, delta, self.norm))

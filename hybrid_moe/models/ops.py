@@ -1,7 +1,7 @@
 """The steps of a decoder layer other than its experts. Each backend has its own, over the same tensors."""
 
 import abc
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -15,6 +15,15 @@ from hybrid_moe.models.spec import Spec
 from hybrid_moe.moe.backend import Backend
 
 Linear = Callable[[Tensor], Tensor]
+
+
+class Piece(NamedTuple):
+    """One sequence's part of a pass."""
+
+    ids: Sequence[int]
+    start: int  # the first one's position
+    pages: list[int]
+    scored: int  # how many of its last tokens need logits
 
 
 class Batch(NamedTuple):

@@ -13,12 +13,13 @@ from cpu_kernels import scheduler
 from cpu_kernels.experts import FORECAST
 from cpu_kernels.pool import Job, Pool
 from gpu_kernels import handoff
+from hybrid_moe.config import MAX_BATCH
 from hybrid_moe.errors import HybridMoeError
 from hybrid_moe.moe.split import Split
 
 log = logging.getLogger(__name__)
 
-FLAG_TOKENS = 32  # longer inputs are worth a round trip through Python
+FLAG_TOKENS = MAX_BATCH  # longer inputs are worth a round trip through Python
 _LEAST_SECONDS, _LEAST_BYTES_A_SECOND = 20.0, 100e6  # a wait outlasts a host that is swapping
 
 

@@ -4,7 +4,7 @@ import functools
 import itertools
 import math
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 from hybrid_moe.config import Config, Share
@@ -39,6 +39,7 @@ class Needs:
 class Plan:
     on_gpu: Mapping[int, tuple[int, ...]]  # by layer
     context: int
+    cache: int  # tokens
     chunk: int
     gpu_experts: int  # bytes
     cpu_experts: int
@@ -62,25 +63,27 @@ def _shares(config: Config, needs: Needs) -> dict[int, Share]:
     return shares
 
 
-def _context(config: Config, needs: Needs, room: float) -> int:
-    if isinstance(config.max_context, int):
-        if config.max_context > needs.context_limit:
-            raise ConfigError(
-                f"max_context: {config.max_context} is past this model's limit. Use {needs.context_limit} or less."
-            )
-        return config.max_context
-    context = min(DEFAULT_CONTEXT, needs.context_limit)
-    while context > _LEAST_CONTEXT and context * needs.kv_per_token > room:
-        context //= 2
-    return context
+def _cache(config: Config, needs: Needs, room: float) -> int:
+    """Tokens in the KV cache."""
+    context, cache = config.max_context, config.kv_cache_tokens
+    if isinstance(context, int) and context > needs.context_limit:
+        raise ConfigError(f"max_context: {context} is past this model's limit. Use {needs.context_limit} or less.")
+    if isinstance(context, int) and isinstance(cache, int) and context > cache:
+        raise ConfigError(f"kv_cache_tokens: {cache} cannot hold one sequence. Use max_context, {context}, or more.")
+    if given := [tokens for tokens in (cache, context) if isinstance(tokens, int)]:
+        return given[0]
+    tokens = min(DEFAULT_CONTEXT, needs.context_limit)
+    while tokens > _LEAST_CONTEXT and tokens * needs.kv_per_token > room:
+        tokens //= 2
+    return tokens
 
 
-def _chunk(config: Config, needs: Needs, context: int, chunk: int, room: float) -> int:
+def _chunk(config: Config, needs: Needs, cache: int, chunk: int, room: float) -> int:
     if isinstance(config.chunked_prefill_size, int):
-        return min(config.chunked_prefill_size, context)
+        return min(config.chunked_prefill_size, cache)
     while chunk > _LEAST_CHUNK and chunk * needs.scratch_per_token > room:
         chunk //= 2
-    return min(chunk, context)
+    return min(chunk, cache)
 
 
 def _bytes(needs: Needs, on_gpu: Mapping[int, Share]) -> int:
@@ -99,9 +102,13 @@ def _fill(needs: Needs, shares: Mapping[int, Share], room: float) -> dict[int, t
     }
 
 
-def _plan(needs: Needs, on_gpu: Mapping[int, tuple[int, ...]], context: int, chunk: int) -> Plan:
-    total = sum(layer.experts * layer.expert_bytes for layer in needs.layers.values())
-    return Plan(on_gpu, context, chunk, _bytes(needs, on_gpu), total - _bytes(needs, on_gpu))
+def _in_ram(needs: Needs, on_gpu: Mapping[int, Share]) -> int:
+    return sum(layer.experts * layer.expert_bytes for layer in needs.layers.values()) - _bytes(needs, on_gpu)
+
+
+def _plan(config: Config, needs: Needs, on_gpu: Mapping[int, tuple[int, ...]], cache: int, chunk: int) -> Plan:
+    context = config.max_context if isinstance(config.max_context, int) else min(cache, needs.context_limit)
+    return Plan(on_gpu, context, cache, chunk, _bytes(needs, on_gpu), _in_ram(needs, on_gpu))
 
 
 def _check_ram(config: Config, needed: int, ram: int, other_fix: str) -> None:
@@ -114,20 +121,20 @@ def _check_ram(config: Config, needed: int, ram: int, other_fix: str) -> None:
 
 
 def _carve(config: Config, needs: Needs, asked: int, ring: int, fills: bool, budget: int) -> tuple[int, int, int]:
-    """The context, the chunk, and the bytes that they leave for experts. `fills`: whether any layer is on "auto"."""
+    """Tokens in the cache and a chunk, and the bytes left for experts. `fills`: whether any layer is on "auto"."""
     room = budget - _GPU_MARGIN - needs.dense - ring
-    context = _context(config, needs, room - _LEAST_CHUNK * needs.scratch_per_token)
-    room -= context * needs.kv_per_token
-    chunk = _chunk(config, needs, context, _GPU_CHUNK, (room - asked) / (1 + fills))
-    return context, chunk, room - chunk * needs.scratch_per_token
+    cache = _cache(config, needs, room - _LEAST_CHUNK * needs.scratch_per_token)
+    room -= cache * needs.kv_per_token
+    chunk = _chunk(config, needs, cache, _GPU_CHUNK, (room - asked) / (1 + fills))
+    return cache, chunk, room - chunk * needs.scratch_per_token
 
 
 def plan_for_gpu(config: Config, needs: Needs, free: int, ram: int) -> Plan:
     shares, capped = _shares(config, needs), isinstance(config.gpu_memory, int) and config.gpu_memory <= free
     budget, asked = int(config.gpu_memory) if capped else free, _bytes(needs, shares)
-    ring = needs.ring if _plan(needs, _fill(needs, shares, 0), 0, 0).cpu_experts else 0
+    ring = needs.ring if _in_ram(needs, _fill(needs, shares, 0)) else 0
     carve = functools.partial(_carve, config, needs, asked, ring, "auto" in shares.values())
-    context, chunk, room = carve(budget)
+    cache, chunk, room = carve(budget)
     if asked > room:
         steps = itertools.count(math.ceil((budget + asked - room) / 2**30 * 10))
         least = next(tenths for tenths in steps if carve(int(tenths / 10 * 2**30))[2] >= asked)
@@ -135,8 +142,8 @@ def plan_for_gpu(config: Config, needs: Needs, free: int, ram: int) -> Plan:
         enough = f" The smallest gpu_memory that works is {least / 10}GiB." * capped
         if room < 0:
             raise ConfigError(
-                f"Dense weights ({size(needs.dense)}), a KV cache of {context} tokens "
-                f"({size(context * needs.kv_per_token)}) and scratch need {size(budget - room)} of GPU memory, and "
+                f"Dense weights ({size(needs.dense)}), a KV cache of {cache} tokens "
+                f"({size(cache * needs.kv_per_token)}) and scratch need {size(budget - room)} of GPU memory, and "
                 f"{has}. Use --quantize-dense int8, a lower --max-context or --chunked-prefill-size, or --device cpu."
                 + enough
             )
@@ -145,24 +152,24 @@ def plan_for_gpu(config: Config, needs: Needs, free: int, ram: int) -> Plan:
             f"num_gpu_experts: the experts asked for need {size(asked)} of GPU memory, but {size(room)} is left after "
             f"dense weights and the KV cache. Use {fit} or fewer a layer, auto, or a lower --max-context." + enough
         )
-    plan = _plan(needs, _fill(needs, shares, room - asked), context, chunk)
+    plan = _plan(config, needs, _fill(needs, shares, room - asked), cache, chunk)
     _check_ram(config, plan.cpu_experts + needs.embedding + chunk * needs.scratch_per_token, ram, "more GPU experts")
     return plan
 
 
 def replace_experts(needs: Needs, plan: Plan, on_gpu: Mapping[int, tuple[int, ...]]) -> Plan:
-    return _plan(needs, on_gpu, plan.context, plan.chunk)
+    return replace(plan, on_gpu=on_gpu, gpu_experts=_bytes(needs, on_gpu), cpu_experts=_in_ram(needs, on_gpu))
 
 
 def plan_for_cpu(config: Config, needs: Needs, ram: int, stand_in: bool) -> Plan:
     """With `stand_in`, a backend on the CPU plays the GPU's part, and "auto" gives it every expert."""
     shares = _shares(config, needs)
     on_gpu = _fill(needs, shares, float("inf")) if stand_in else dict.fromkeys(shares, ())
-    weights = needs.dense + needs.embedding + _plan(needs, {}, 0, 0).cpu_experts
+    weights = needs.dense + needs.embedding + _in_ram(needs, {})
     room = ram - _RAM_MARGIN - weights
-    context = _context(config, needs, room / 2)
-    chunk = _chunk(config, needs, context, _CPU_CHUNK, room / 4)
+    cache = _cache(config, needs, room / 2)
+    chunk = _chunk(config, needs, cache, _CPU_CHUNK, room / 4)
     _check_ram(
-        config, weights + context * needs.kv_per_token + chunk * needs.scratch_per_token, ram, "a lower --max-context"
+        config, weights + cache * needs.kv_per_token + chunk * needs.scratch_per_token, ram, "a lower --max-context"
     )
-    return _plan(needs, on_gpu, context, chunk)
+    return _plan(config, needs, on_gpu, cache, chunk)

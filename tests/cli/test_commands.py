@@ -69,10 +69,10 @@ def test_chat_remembers_until_it_is_cleared(run, tiny, monkeypatch):
     asked = []
 
     def reply(self, messages, options, on_text, on_end):
-        asked.append(" ".join(message["content"] for message in messages))
+        asked.append(" ".join(message["content"] for message in messages[0]))
         on_text("ok")
 
-    monkeypatch.setattr("hybrid_moe.engine.session.Session.reply", reply)
+    monkeypatch.setattr("hybrid_moe.engine.session.Session.replies", reply)
     monkeypatch.setattr(sys, "stdin", io.StringIO("\ufeffone\r\n\ntwo\n/CLEAR\nthree\n/exit\nfour\n"))
     assert run("chat", tiny[0], "--system", "S")[0] == 0
     assert asked == ["S one", "S one ok two", "S three"]

@@ -21,9 +21,9 @@ def model(tiny):
     return hybrid_moe.load(tiny[0], max_context=100)
 
 
-def greedy_ids(tiny, text, count):
+def greedy_ids(tiny, text, count, **options):
     ids = transformers.AutoTokenizer.from_pretrained(tiny[0])(text, return_tensors="pt").input_ids
-    return tiny[1].generate(ids, max_new_tokens=count, do_sample=False)[0, ids.shape[1] :].tolist()
+    return tiny[1].generate(ids, max_new_tokens=count, do_sample=False, **options)[0, ids.shape[1] :].tolist()
 
 
 @pytest.mark.parametrize(("prompt", "text"), [("Hello", "Hello"), (CHAT, "<turn>user: Hi<end><turn>assistant: ")])
@@ -32,6 +32,28 @@ def test_greedy_text_is_that_of_transformers(tiny, prompt, text):
     found = model.generate(prompt, 24, on_text=pieces.append)
     assert found == "".join(pieces) == model._session.text.decode(greedy_ids(tiny, text, 24))
     assert len(pieces) > 1
+
+
+def test_a_list_of_prompts_gives_the_text_of_each(tiny):
+    model, prompts = hybrid_moe.load(tiny[0], max_batch=2, **EXACT), ["Hello", CHAT, "a" * 70, "Hello"]
+    assert model.generate(prompts, 9) == [model.generate(prompt, 9) for prompt in prompts]
+
+
+def test_the_checkpoints_repetition_penalty_is_that_of_transformers(tiny, folder):
+    edit_json(folder / "generation_config.json", repetition_penalty=1.8)
+    model, plain = hybrid_moe.load(folder, **EXACT), greedy_ids(tiny, "Hello", 40)
+    expected = greedy_ids(tiny, "Hello", 40, repetition_penalty=1.8)
+    assert model.generate("Hello", 40) == model._session.text.decode(expected) and expected != plain
+
+
+def test_stats_count_the_picks_of_decode_steps(tiny):
+    model = hybrid_moe.load(tiny[0], num_gpu_experts=2, **EXACT)
+    model.generate("Hello", 8)
+    ids = torch.tensor([model._session.text.encode("Hello") + greedy_ids(tiny, "Hello", 7)])
+    hits = [int((s[5:].topk(3).indices < 2).sum()) for s in tiny[1](ids, output_router_logits=True).router_logits]
+    stats = model.stats()
+    assert stats["decoded_tokens"] == 7 and stats["layers"][0]["cpu_seconds"] > 0
+    assert [(layer["hits"], layer["misses"]) for layer in stats["layers"].values()] == [(n, 21 - n) for n in hits]
 
 
 def test_any_stop_token_of_the_checkpoint_ends_the_text(tiny, folder):
@@ -49,22 +71,11 @@ def test_a_seed_repeats_and_the_checkpoint_sets_the_defaults(folder):
     assert first == second == model.generate("a", 20, seed=1, temperature=2) != other
 
 
-def test_a_shared_start_is_reused_and_changes_nothing(tiny):
-    runner = hybrid_moe.load(tiny[0], **EXACT)._session.runner
-    ids, batch, lengths = random_ids(80)[0].tolist(), runner._batch, []
-    runner._batch = lambda start, count: (lengths.append(count), batch(start, count))[1]
-    for prompt in (ids[:70], ids, [*ids[:30], 1, 2], ids[:10], ids[:10]):
-        torch.testing.assert_close(
-            runner.prefill(prompt).scores, tiny[1](torch.tensor([prompt])).logits[:, -1], atol=1e-3, rtol=0
-        )
-    assert lengths == [70, 10, 2, 1, 1]
-
-
 def test_streamed_text_never_splits_a_character(model):
     rng, text = random.Random(0), model._session.text
     for _ in range(30):
         wanted = "".join(rng.choices("a é中🙂\n", k=12))
-        stream = TextStream(text, text.encode("ü:"))
+        stream = TextStream(text.decode, text.encode("ü:"))
         assert "".join(stream.add(token) for token in [*text.encode(wanted), None]) == wanted
 
 
@@ -85,6 +96,9 @@ def test_generation_ends_with_the_context_and_says_so(model, caplog):
         (lambda m: m.generate("a", temperature=float("nan")), "temperature"),
         (lambda m: m.generate("a", top_p=2), "top_p"),
         (lambda m: m.generate("a", 9, on_text=m.generate), "its own on_text"),
+        (lambda m: m.generate(["a", "b"], on_text=print), "one prompt"),
+        (lambda m: m.generate(["a", 3]), "A prompt is text"),
+        (lambda m: m.generate([]), "A prompt is text"),
         (lambda m: m(torch.tensor([1, 2])), r"\[batch, tokens\]"),
         (lambda m: m(torch.ones(1, 2)), "integers"),
         (lambda m: m("text"), "must be a tensor"),

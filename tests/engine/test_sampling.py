@@ -4,7 +4,7 @@ import torch
 from transformers import TemperatureLogitsWarper, TopKLogitsWarper, TopPLogitsWarper
 
 from hybrid_moe import HybridMoeError
-from hybrid_moe.engine.sampling import Logits, Sampler, block_peaks
+from hybrid_moe.engine.sampling import Logits, Sampler, block_peaks, likelihood, make_sampler
 
 
 @pytest.mark.parametrize(
@@ -43,3 +43,28 @@ def test_logits_that_are_not_finite_give_no_token(temperature, bad):
 def test_greedy_takes_the_first_of_the_likeliest():
     scores = torch.zeros(1, 2000).index_fill(1, torch.tensor([700, 701, 1999]), 1)
     assert Sampler()(Logits(scores)) == Sampler()(Logits(scores, block_peaks(scores))) == 700
+
+
+def test_min_p_drops_what_is_far_below_the_likeliest():
+    sample, logits = Sampler(1, min_p=0.3, seed=0), Logits(torch.tensor([[0.5, 0.14, 0.2, 0.16]]).log())
+    assert {sample(logits) for _ in range(200)} == {0, 2, 3}
+
+
+@pytest.mark.parametrize(
+    ("options", "expected"),
+    [
+        ({"presence_penalty": 1.5}, [0, 1, 0, 0, 0]),
+        ({"frequency_penalty": 1.25}, [0, 1, 0, 1, 2]),
+        ({"logit_bias": {0: -100, 2: 2.5}}, [2] * 5),
+    ],
+)
+def test_penalties_count_new_tokens_only(options, expected):
+    sample = make_sampler(options, [0, 0, 1], 3)
+    assert [sample(Logits(torch.tensor([[4.0, 3.0, 1.6]]))) for _ in range(5)] == expected
+
+
+def test_likelihoods_are_the_log_softmax():
+    scores = 30 * torch.randn(999, generator=torch.Generator().manual_seed(0))
+    found, expected = likelihood(scores.numpy(), 7, 4), scores.double().log_softmax(0)
+    assert found.chosen == pytest.approx(expected[7].item(), abs=1e-4)
+    assert [token for token, _ in found.top] == expected.topk(4).indices.tolist()

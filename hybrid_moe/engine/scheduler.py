@@ -1,0 +1,177 @@
+"""Continuous batching. Each pass takes a token of every running request, and as much of the next prompts as fits."""
+
+import collections
+import functools
+import time
+from collections.abc import Callable, Container, Iterable
+from dataclasses import dataclass, field
+
+from torch import Tensor
+
+from cpu_kernels.attention import PAGE
+from cpu_kernels.layout import ceil_div
+from hybrid_moe.engine.pages import Claim, Pages
+from hybrid_moe.engine.runner import Runner
+from hybrid_moe.engine.sampling import Logits, NotFiniteError, Sampler
+from hybrid_moe.errors import HybridMoeError
+from hybrid_moe.models.ops import Piece
+
+_PAUSE_SECONDS = 0.7  # that a prompt's pass should hold up other requests
+_SCORED_VALUES = 64 << 20  # logits of one pass
+
+Ending = str | HybridMoeError  # "stop", "length", or what went wrong
+
+
+@dataclass(eq=False)
+class Request:
+    """The prompt and all but the last of `limit` new tokens must fit the context."""
+
+    tokens: list[int]  # the prompt, and then what was generated
+    limit: int
+    sample: Callable[[Logits], int] = field(default_factory=Sampler)
+    stops: Container[int] = ()
+    on_token: Callable[[int], object] = lambda token: None
+    on_end: Callable[[Ending], object] = lambda ending: None
+    on_scores: Callable[[int, Tensor], object] | None = None  # takes a position, and the prompt's logits from there on
+    cancelled: bool = False  # any thread may set it
+    made: int = 0
+    reused: int | None = None  # tokens of the prompt that were in the cache
+
+
+class Scheduler:
+    """Takes over the runner's KV cache, which starts empty. For one thread at a time."""
+
+    def __init__(self, runner: Runner) -> None:
+        self.runner, self.pages = runner, Pages(runner.pages, runner.copy_page)
+        self.waiting: collections.deque[Request] = collections.deque()
+        self.running: dict[Request, Claim] = {}  # oldest first
+        self.preemptions = 0
+        self._outbox: collections.deque[Callable[[], object]] = collections.deque()
+        self._share = runner.chunk  # prompt tokens in a pass that others wait for
+        self._sound = True  # false while pages change hands
+
+    @property
+    def busy(self) -> bool:
+        return bool(self.waiting or self.running or self._outbox)
+
+    def _flush(self) -> None:
+        while self._outbox:
+            self._outbox.popleft()()
+
+    def _end(self, request: Request, ending: Ending) -> None:
+        self.pages.release(self.running.pop(request))
+        self._outbox.append(functools.partial(request.on_end, ending))
+
+    def _make_room(self) -> None:
+        """A page for each next token. The youngest requests give way, and later find what is left of theirs."""
+        for request in [request for request in self.running if request.cancelled]:
+            self.pages.release(self.running.pop(request))
+        self.waiting = collections.deque(request for request in self.waiting if not request.cancelled)
+        for request, claim in list(self.running.items()):
+            while request in self.running and not self.pages.grow(claim, len(request.tokens)):
+                youngest, given_up = self.running.popitem()
+                self.pages.release(given_up)
+                self.waiting.appendleft(youngest)
+                self.preemptions += 1
+
+    def _admit(self) -> Request | None:
+        if not self.waiting or len(self.running) == self.runner.max_batch:
+            return None
+        request = self.waiting[0]
+        for other, claim in self.running.items():
+            if len(other.tokens) - claim.length > 1 and other.tokens[:PAGE] == request.tokens[:PAGE]:
+                return None  # it will find that prompt in the cache
+        reusable = 0 if request.on_scores else len(request.tokens) - 1
+        if not (found := self.pages.claim(request.tokens, reusable, spare=bool(self.running))):
+            return None
+        request.reused = found.length if request.reused is None else request.reused
+        self.running[self.waiting.popleft()] = found
+        return request
+
+    def _piece(self, request: Request, most: int) -> Piece:
+        claim = self.running[request]
+        left = len(request.tokens) - claim.length
+        size = ceil_div(left, ceil_div(left, most))  # even, since a short last chunk would cost a whole pass
+        scored = size if request.on_scores else int(size == left)
+        return Piece(request.tokens[claim.length : claim.length + size], claim.length, claim.pages, scored)
+
+    def _plan(self) -> dict[Request, Piece]:
+        self._make_room()
+        pieces = {r: self._piece(r, 1) for r, claim in self.running.items() if len(r.tokens) - claim.length == 1}
+        begun = collections.deque(request for request in self.running if request not in pieces)
+        room = min(self._share, self.runner.chunk - len(pieces)) if pieces else self.runner.chunk
+        while room > 0 and (request := begun.popleft() if begun else self._admit()):
+            if request.on_scores:
+                room = min(room, max(1, _SCORED_VALUES // self.runner.decoder.spec.vocabulary))
+            pieces[request] = piece = self._piece(request, room)
+            room = room - len(piece.ids) if piece.start + len(piece.ids) == len(request.tokens) else 0
+        return pieces
+
+    def _prefill(self, pieces: dict[Request, Piece]) -> list[Logits]:
+        start, runner = time.perf_counter(), self.runner
+        found = runner.run(list(pieces.values()))
+        # Every pass reads all the weights, so below some size a smaller one is no quicker.
+        fitting = sum(len(piece.ids) for piece in pieces.values()) * _PAUSE_SECONDS / (time.perf_counter() - start)
+        self._share = int(min(runner.chunk, max(fitting, ceil_div(runner.chunk, 8))))
+        for (request, piece), scores in zip(pieces.items(), found, strict=True):
+            if request.on_scores:
+                request.on_scores(piece.start, scores)
+        return [Logits(scores[-1:].cpu()) for scores in found]
+
+    def _advance(self, request: Request, count: int, logits: Logits) -> None:
+        claim = self.running[request]
+        self.pages.record(claim, request.tokens, count)
+        if claim.length < len(request.tokens):
+            return
+        request.on_scores = None
+        if not request.limit:
+            return self._end(request, "length")
+        try:
+            token = request.sample(logits)
+        except HybridMoeError as error:
+            if isinstance(error, NotFiniteError):
+                self.runner.wipe(self.pages.disown(claim))
+            return self._end(request, error)
+        if token in request.stops:
+            return self._end(request, "stop")
+        request.tokens.append(token)
+        request.made += 1
+        self._outbox.append(functools.partial(request.on_token, token))
+        if request.made == request.limit:
+            self._end(request, "length")
+
+    def step(self) -> None:
+        """One pass. Tokens are handed out during the next one, while the GPU works."""
+        self._sound = False
+        pieces = self._plan()
+        self._sound = True
+        decoding = all(len(piece.ids) == piece.scored == 1 and not r.on_scores for r, piece in pieces.items())
+        if not (pieces and decoding and self.runner.device.type == "cuda"):
+            self._flush()
+        if not pieces:
+            return
+        logits = self.runner.step(list(pieces.values())) if decoding else self._prefill(pieces)
+        self._flush()
+        self.runner.wait()
+        self._sound = False
+        for (request, piece), found in zip(pieces.items(), logits, strict=True):
+            self._advance(request, len(piece.ids), found)
+        self._sound = True
+
+    def complete(self, requests: Iterable[Request]) -> None:
+        """Run until all have ended. After an exception, such as Ctrl-C, none is left."""
+        try:
+            self.waiting.extend(requests)
+            while self.busy:
+                self.step()
+        finally:
+            sound, self._sound, claims = self._sound, False, list(self.running.values())
+            for held in (self.waiting, self.running, self._outbox):
+                held.clear()
+            if sound:
+                for claim in claims:
+                    self.pages.release(claim)
+            else:
+                self.pages = Pages(self.runner.pages, self.runner.copy_page)
+            self._sound = True
+            self.runner.wait()

@@ -1,0 +1,85 @@
+import pytest
+import torch
+
+import hybrid_moe
+from hybrid_moe import HybridMoeError
+from hybrid_moe.engine.sampling import Sampler
+from hybrid_moe.engine.scheduler import Request
+from tests.checkpoints import edit_tensors, error, random_ids, reference_logits
+
+EXACT = {"device": "cpu", "moe_backend": "torch"}
+
+
+def scripted(ids, prompt):
+    """A request that generates the rest of `ids`, and the logits that it was shown."""
+    rows, following = [], iter([*ids[prompt:].tolist(), 0])
+    request = Request(ids[:prompt].tolist(), len(ids) - prompt + 1)
+    request.sample = lambda logits: (rows.append(logits.scores.clone()), next(following))[1]
+    return request, rows
+
+
+def start(folder, **settings):
+    return hybrid_moe.load(folder, **settings)._session.scheduler
+
+
+@pytest.mark.parametrize(
+    ("settings", "tolerance"), [(EXACT, 1e-4), ({"device": "cpu"}, 0.03), ({"num_gpu_experts": 2}, 0.04)]
+)
+def test_batching_preemption_and_reuse_change_no_logits(tiny, settings, tolerance):
+    scheduler = start(tiny[0], max_context=200, kv_cache_tokens=384, chunked_prefill_size=48, max_batch=4, **settings)
+    base = random_ids(200)[0]
+    shapes = [(0, 3, 70), (0, 60, 140), (100, 110, 135), (100, 101, 200), (30, 50, 66), (200, 120, 130), (0, 1, 5)]
+    texts = [torch.cat([base[:shared], random_ids(length + 1)[0]])[:length] for shared, _, length in shapes]
+    runs = [scripted(ids, prompt) for ids, (_, prompt, _) in zip(texts, shapes, strict=True)]
+    scheduler.complete(request for request, _ in runs)
+    for ids, (_, prompt, _), (_, rows) in zip(texts, shapes, runs, strict=True):
+        assert error(torch.cat(rows), reference_logits(tiny[1], ids[None])[0, prompt - 1 :]) < tolerance
+    assert scheduler.preemptions and any(request.reused for request, _ in runs)
+    assert scheduler.pages.available == 6
+
+
+def test_the_gpu_kernels_decode_a_batch(tiny):
+    pytest.importorskip("triton")
+    scheduler, texts = start(tiny[0], moe_backend="triton", num_gpu_experts=2), [random_ids(n)[0] for n in (7, 9, 10)]
+    runs = [scripted(ids, len(ids) - new) for ids, new in zip(texts, (3, 2, 1), strict=True)]
+    scheduler.complete(request for request, _ in runs)
+    expected = [
+        reference_logits(tiny[1], ids[None])[0, -len(rows) :] for ids, (_, rows) in zip(texts, runs, strict=True)
+    ]
+    assert error(torch.cat([row for _, rows in runs for row in rows]), torch.cat(expected)) < 0.03
+
+
+def test_equal_prompts_are_computed_once(tiny):
+    requests = [Request(random_ids(150)[0].tolist(), 2) for _ in range(3)]
+    start(tiny[0], chunked_prefill_size=64).complete(requests)
+    assert [request.reused for request in requests] == [0, 149, 149]
+
+
+def test_a_stream_gets_a_token_in_every_pass_of_a_long_prompt(tiny):
+    scheduler, stream, long = start(tiny[0], chunked_prefill_size=32), Request([1], 99), Request([2] * 300, 1)
+    scheduler.waiting += [stream, long]
+    passes = 0
+    while not long.made:
+        scheduler.step()
+        passes += 1
+    assert stream.made == passes > 9
+
+
+def test_a_cancelled_request_frees_its_place_within_a_step(tiny):
+    scheduler, first, second = start(tiny[0], max_batch=1), Request([1, 2], 99), Request([3, 4], 99)
+    scheduler.waiting += [first, second]
+    scheduler.step()
+    first.cancelled = True
+    scheduler.step()
+    assert (first.made, second.made, list(scheduler.running)) == (1, 1, [second])
+
+
+def test_a_request_that_overflows_harms_no_other(folder):
+    edit_tensors(folder, lambda tensors: tensors["model.embed_tokens.weight"][9].fill_(torch.inf))
+    scheduler, endings = start(folder, max_context=192), []
+    alone, beside, after = (Request([1, 2, 3], 8, Sampler(), on_end=endings.append) for _ in range(3))
+    scheduler.complete([alone])
+    scheduler.complete([Request([5] * 20 + [9] * 20, 8, on_end=endings.append), beside])
+    scheduler.complete([after, *(Request([token], 3, on_end=endings.append) for token in (5, 6))])
+    assert alone.tokens == beside.tokens == after.tokens
+    assert [isinstance(ending, HybridMoeError) for ending in endings] == [False, True, *[False] * 4]
