@@ -8,12 +8,20 @@ import sys
 from collections.abc import Sequence
 from typing import NoReturn
 
-from hybrid_moe.cli import bench, chat, doctor, generate, plan, profile
+from hybrid_moe.cli import bench, chat, doctor, generate, plan, profile, serve
 from hybrid_moe.cli.arguments import respell
 from hybrid_moe.errors import HybridMoeError, quoted, suggest
 from hybrid_moe.logs import show_logs
 
-_COMMANDS = {"generate": generate, "chat": chat, "plan": plan, "profile": profile, "bench": bench, "doctor": doctor}
+_COMMANDS = {
+    "generate": generate,
+    "chat": chat,
+    "serve": serve,
+    "plan": plan,
+    "profile": profile,
+    "bench": bench,
+    "doctor": doctor,
+}
 
 
 class _Parser(argparse.ArgumentParser):

@@ -113,20 +113,20 @@ class Scheduler:
         # Every pass reads all the weights, so below some size a smaller one is no quicker.
         fitting = sum(len(piece.ids) for piece in pieces.values()) * _PAUSE_SECONDS / (time.perf_counter() - start)
         self._share = int(min(runner.chunk, max(fitting, ceil_div(runner.chunk, 8))))
-        for (request, piece), scores in zip(pieces.items(), found, strict=True):
-            if request.on_scores:
-                request.on_scores(piece.start, scores)
-        return [Logits(scores[-1:].cpu()) for scores in found]
+        return [Logits(scores if r.on_scores else scores.cpu()) for r, scores in zip(pieces, found, strict=True)]
 
-    def _advance(self, request: Request, count: int, logits: Logits) -> None:
+    def _advance(self, request: Request, piece: Piece, logits: Logits) -> None:
         claim = self.running[request]
-        self.pages.record(claim, request.tokens, count)
-        if claim.length < len(request.tokens):
-            return
-        request.on_scores = None
-        if not request.limit:
-            return self._end(request, "length")
+        self.pages.record(claim, request.tokens, len(piece.ids))
         try:
+            if request.on_scores:
+                request.on_scores(piece.start, logits.scores)
+                logits = Logits(logits.scores[-1:].cpu())
+            if claim.length < len(request.tokens):
+                return
+            request.on_scores = None
+            if not request.limit:
+                return self._end(request, "length")
             token = request.sample(logits)
         except HybridMoeError as error:
             if isinstance(error, NotFiniteError):
@@ -155,7 +155,7 @@ class Scheduler:
         self.runner.wait()
         self._sound = False
         for (request, piece), found in zip(pieces.items(), logits, strict=True):
-            self._advance(request, len(piece.ids), found)
+            self._advance(request, piece, found)
         self._sound = True
 
     def complete(self, requests: Iterable[Request]) -> None:

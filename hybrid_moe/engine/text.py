@@ -1,10 +1,10 @@
 """A checkpoint's tokenizer, chat template and generation defaults."""
 
-from collections.abc import Callable, Mapping, Sequence
+import inspect
+from collections.abc import Callable, Collection, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-import jinja2
 from transformers import AutoTokenizer
 
 from hybrid_moe.checkpoint.shards import read_json
@@ -23,16 +23,21 @@ class Text:
             if (folder / name).exists():
                 read_json(folder / name)  # for its messages about cut-off files and Git LFS pointers
         try:
-            self._tokenizer = AutoTokenizer.from_pretrained(folder, trust_remote_code=False, local_files_only=True)
+            self.tokenizer = AutoTokenizer.from_pretrained(folder, trust_remote_code=False, local_files_only=True)
         except Exception as error:  # tokenizers raises plain Exception
             raise CheckpointError(
                 f"The tokenizer in {folder} does not load: {one_line(error)}. Download it again."
             ) from None
-        self._tokenizer.model_max_length = 1 << 40  # the model checks lengths itself
+        self.tokenizer.model_max_length = 1 << 40  # the model checks lengths itself
+        added = self.tokenizer.added_tokens_decoder
+        self.added_tokens = {token.content: index for index, token in added.items()}
+        self._special = {index: token.content for index, token in added.items() if token.special}
+        arguments = inspect.signature(self.tokenizer.apply_chat_template).parameters
+        self.reserved_variables = {*arguments, "self", "messages", "conversations"} - {"documents"}
         path = folder / "generation_config.json"
         given = {key: value for key, value in (read_json(path) if path.exists() else {}).items() if value is not None}
         ends = given.get("eos_token_id", config.get("eos_token_id"))
-        ends = [*(ends if isinstance(ends, list) else [ends]), self._tokenizer.eos_token_id]
+        ends = [*(ends if isinstance(ends, list) else [ends]), self.tokenizer.eos_token_id]
         self.stops = frozenset(token for token in ends if isinstance(token, int))
         self.sampling = {
             key: parse(f"{key} in {path}", given.get(key, usual)) for key, (parse, usual) in DEFAULTS.items()
@@ -40,24 +45,36 @@ class Text:
         if not given.get("do_sample"):
             self.sampling["temperature"] = 0
 
-    def _render(self, messages: Any) -> str:
-        shaped = isinstance(messages, list | tuple) and all(
-            isinstance(message, Mapping) and all(isinstance(message.get(key), str) for key in ("role", "content"))
-            for message in messages
-        )
-        if not shaped or not messages:
-            raise ConfigError(
-                f'A prompt is text, or a list such as [{{"role": "user", "content": "Hi"}}], not {quoted(messages)}.'
-            )
-        if not self._tokenizer.chat_template:
-            raise CheckpointError("This checkpoint has no chat template. Give plain text, or use its instruct version.")
+    def template(self, tools: list[Any] | None) -> str:
         try:
-            return self._tokenizer.apply_chat_template(list(messages), tokenize=False, add_generation_prompt=True)
-        except (jinja2.TemplateError, TypeError, ValueError) as error:
+            return self.tokenizer.get_chat_template(tools=tools)
+        except ValueError:
+            raise CheckpointError(
+                "This checkpoint has no chat template. Give plain text, or use its instruct version."
+            ) from None
+
+    def render(self, messages: list[Any], tools: list[Any] | None, variables: Mapping[str, Any]) -> str:
+        fixed = {"chat_template": self.template(tools), "tokenize": False, "add_generation_prompt": True}
+        try:
+            return self.tokenizer.apply_chat_template(messages, tools=tools, **fixed, **variables)
+        except Exception as error:  # a template is a program, and may fail in any way
             raise ConfigError(f"The checkpoint's chat template refused these messages: {one_line(error)}.") from None
 
     def encode(self, prompt: Prompt) -> list[int]:
-        text = prompt if isinstance(prompt, str) else self._render(prompt)
+        if isinstance(prompt, str):
+            return self.tokenize(prompt, special=True)
+        shaped = isinstance(prompt, list | tuple) and all(
+            isinstance(message, Mapping) and all(isinstance(message.get(key), str) for key in ("role", "content"))
+            for message in prompt
+        )
+        if not shaped or not prompt:
+            raise ConfigError(
+                f'A prompt is text, or a list such as [{{"role": "user", "content": "Hi"}}], not {quoted(prompt)}.'
+            )
+        return self.tokenize(self.render(list(prompt), None, {}), special=False)
+
+    def tokenize(self, text: str, special: bool) -> list[int]:
+        """`special` adds the tokens that start a text, which a chat template writes itself."""
         if len(text) > MAX_CHARACTERS:
             raise ConfigError(
                 f"The prompt has {len(text):,} characters, and the limit is {MAX_CHARACTERS:,}. Shorten it."
@@ -68,13 +85,15 @@ class Text:
             raise ConfigError(
                 f"The prompt is not valid UTF-8 at character {error.start}. Convert it to UTF-8."
             ) from None
-        ids = self._tokenizer.encode(text, add_special_tokens=isinstance(prompt, str))
+        ids = self.tokenizer.encode(text, add_special_tokens=special)
         if not ids:
             raise ConfigError("The prompt is empty. Give some text.")
         return ids
 
-    def decode(self, ids: Sequence[int]) -> str:
-        return self._tokenizer.decode(ids, skip_special_tokens=True, clean_up_tokenization_spaces=False)
+    def decode(self, ids: Sequence[int], shown: Collection[str] = ()) -> str:
+        """Special tokens have no text, but for those that are `shown`."""
+        kept = [token for token in ids if token not in self._special or self._special[token] in shown]
+        return self.tokenizer.decode(kept, skip_special_tokens=False, clean_up_tokenization_spaces=False)
 
 
 def read_text(folder: Path, config: Mapping[str, Any]) -> Text | None:

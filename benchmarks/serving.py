@@ -1,0 +1,124 @@
+"""Starts `hybrid-moe serve` with the arguments that are not listed here, and measures it as its clients see it.
+
+Targets: one stream within 5% of the engine alone; a repeated 8k prompt in under 100 ms; no pause of over a second
+beside a 32k prompt; under load, every valid request answered and flat memory; under 1% of a core when idle.
+"""
+
+import argparse
+import asyncio
+import collections
+import json
+import random
+import re
+import subprocess
+import sys
+import time
+from collections.abc import AsyncIterator
+
+import aiohttp
+import numpy as np
+import psutil
+
+_MALFORMED = [b"{", b'{"prompt": 7}', b'{"prompt": "a", "n": 0}', b'{"prompt": [-1]}', b'{"prompt": "a", "top_p": 2}']
+
+
+class Client:
+    def __init__(self, http: aiohttp.ClientSession) -> None:
+        self.http, self.rng = http, random.Random(0)
+
+    def prompt(self, tokens: int) -> list[int]:
+        return [self.rng.randrange(100, 250) for _ in range(tokens)]
+
+    async def tokens(self, prompt: list[int], count: int) -> AsyncIterator[float]:
+        """When each piece came. Biases keep the model from stopping."""
+        body = {"prompt": prompt, "max_tokens": count, "stream": True, "temperature": 0}
+        body["logit_bias"] = dict.fromkeys(range(70, 90), 100)
+        async with self.http.post("/v1/completions", json=body, raise_for_status=True) as response:
+            finish = None
+            async for line in response.content:
+                if line.startswith(b"data: {"):
+                    finish = json.loads(line[6:])["choices"][0]["finish_reason"]
+                    yield time.perf_counter()
+            if finish != "length":
+                raise RuntimeError(f"an answer ended with {finish}")
+
+    async def times(self, prompt: list[int], count: int) -> list[float]:
+        return [moment async for moment in self.tokens(prompt, count)]
+
+    async def speed(self, streams: int, count: int = 128) -> float:
+        found = await asyncio.gather(*(self.times(self.prompt(16), count) for _ in range(streams)))
+        return streams * (count - 1) / (max(times[-1] for times in found) - min(times[0] for times in found))
+
+    async def repeat(self, length: int) -> float:
+        await self.times(prompt := self.prompt(length), 1)
+        start = time.perf_counter()
+        return (await self.times(prompt, 1))[0] - start
+
+    async def pause(self, length: int) -> float:
+        stream = self.tokens(self.prompt(16), 1 << 20)
+        times, long = [await anext(stream)], asyncio.create_task(self.times(self.prompt(length), 1))
+        while not long.done():
+            times.append(await anext(stream))
+        await stream.aclose()
+        return float(np.diff(times).max())
+
+    async def one_of_many(self) -> str:
+        luck, prompt = self.rng.random(), self.prompt(self.rng.randint(1, 24))
+        if luck < 0.1:
+            async with self.http.post("/v1/completions", data=self.rng.choice(_MALFORMED)) as response:
+                return f"malformed, and refused with {response.status}"
+        if luck < 0.2:
+            await anext(stream := self.tokens(prompt, 1 << 20))
+            await stream.aclose()
+            return "disconnected"
+        await self.times(prompt, self.rng.randint(1, 16))
+        return "valid and answered"
+
+    async def load(self, server: psutil.Process, requests: int) -> None:
+        numbers, outcomes, memory = iter(range(requests)), collections.Counter[str](), []
+
+        async def client() -> None:
+            for number in numbers:
+                outcomes[await self.one_of_many()] += 1
+                memory.extend([f"{server.memory_info().rss / 1e6:.0f}"] * ((number + 1) % max(1, requests // 5) == 0))
+
+        await asyncio.gather(*(client() for _ in range(64)))
+        print(f"64 clients: {dict(outcomes)}; MB after each fifth: {', '.join(memory)}")
+
+
+async def measure(url: str, server: psutil.Process, arguments: argparse.Namespace) -> None:
+    async with aiohttp.ClientSession(url, timeout=aiohttp.ClientTimeout()) as http:
+        client = Client(http)
+        for streams in (1, 4, 16):
+            await client.speed(streams, 4)
+            print(f"{streams} at once: {await client.speed(streams):.1f} tokens/s")
+        print(
+            f"A repeated prompt of {arguments.repeated} tokens: {1e3 * await client.repeat(arguments.repeated):.0f} ms"
+        )
+        print(
+            f"The longest pause beside a prompt of {arguments.long} tokens: {await client.pause(arguments.long):.2f} s"
+        )
+        await client.load(server, arguments.requests)
+    time.sleep(1)
+    print(f"Idle: {server.cpu_percent(10):.1f}% of a core")
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__, allow_abbrev=False)
+    parser.add_argument("--repeated", default=8192, type=int)
+    parser.add_argument("--long", default=32000, type=int)
+    parser.add_argument("--requests", default=2000, type=int)
+    arguments, flags = parser.parse_known_args()
+    program = [sys.executable, "-m", "hybrid_moe"]
+    alone = json.loads(subprocess.check_output([*program, "bench", *flags, "--json", "--prompt-tokens", ""]))
+    print(f"The engine alone: {1 / alone['decode'][0]['seconds']:.1f} tokens/s")
+    with subprocess.Popen([*program, "serve", *flags, "--port", "0"], stderr=subprocess.PIPE, text=True) as server:
+        try:
+            url = next(found[1] for line in server.stderr or () if (found := re.search(r" at (http://.*)/v1", line)))
+            asyncio.run(measure(url, psutil.Process(server.pid), arguments))
+        finally:
+            server.terminate()
+
+
+if __name__ == "__main__":
+    main()

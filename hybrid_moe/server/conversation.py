@@ -1,0 +1,114 @@
+"""A conversation in the terms that all three chat APIs are translated to, and the prompt that it becomes."""
+
+import contextlib
+import json
+import re
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+from hybrid_moe.engine.text import Text
+from hybrid_moe.errors import HybridMoeError, quoted
+from hybrid_moe.server.dialects import END_THINK, GRANITE, THINK, Call, Dialect, find_dialect, loads
+from hybrid_moe.server.fields import ApiError, Fields, check_depth
+
+# Some agents begin the system prompt with a line that differs in each request, which would defeat the prefix cache.
+_BILLING = re.compile(r"^x-anthropic-billing-header:.*\n?", re.MULTILINE)
+
+
+class Function(Fields):
+    name: str
+    description: str = ""
+    parameters: dict[str, Any] = {"type": "object", "properties": {}}
+
+
+@dataclass
+class Turn:
+    role: str  # system, user, assistant or tool
+    text: str = ""
+    reasoning: str = ""
+    calls: list[tuple[str, Call]] = field(default_factory=list)  # each with its id
+    answers: str = ""  # the id of a call
+
+
+@dataclass
+class Conversation:
+    turns: list[Turn]
+    tools: list[Function]
+    tool_choice: str = "auto"  # or none, or required
+    tool_name: str | None = None  # the one that is required
+    variables: dict[str, Any] = field(default_factory=dict)  # of the template
+    begun: str = ""  # the start of the answer
+
+    def choose_tool(self, choice: str, name: str | None) -> None:
+        self.tool_choice, self.tool_name = choice if choice in ("auto", "none") else "required", name
+
+    def set_variables(self, given: dict[str, Any], effort: str | None) -> None:
+        usual = {"enable_thinking": False} if effort == "none" else {"reasoning_effort": effort} if effort else {}
+        self.variables = {**usual, **given}
+
+
+class Rendered(NamedTuple):
+    text: str
+    state: str  # the splitter's first
+    dialect: Dialect | None
+    forced: str  # the end of the text, which is also the start of a call
+    continues: bool = False  # whether the answer goes on from text
+
+
+def past_call(name: str, arguments: Any, param: str) -> Call:
+    """Templates want arguments as an object. What a model once got wrong must not block the conversation for good."""
+    if isinstance(arguments, str):
+        with contextlib.suppress(ValueError):
+            arguments = loads(arguments.strip() or "{}")
+    check_depth(arguments, param)
+    return Call(name, arguments if isinstance(arguments, dict) else {"arguments": arguments})
+
+
+def _message(turn: Turn, dialect: Dialect | None) -> dict[str, Any]:
+    message: dict[str, Any] = {"role": turn.role, "content": turn.text}
+    calls = [(key, call._asdict()) for key, call in turn.calls]
+    if dialect is GRANITE:  # its template writes only roles and contents
+        message["role"] = "tool_response" if turn.role == "tool" else turn.role
+        message["content"] += (
+            dialect.openers[0] + json.dumps([c for _, c in calls], ensure_ascii=False) if calls else ""
+        )
+    elif calls:
+        message["tool_calls"] = [{"id": key, "type": "function", "function": call} for key, call in calls]
+    return message | {k: v for k, v in (("reasoning_content", turn.reasoning), ("tool_call_id", turn.answers)) if v}
+
+
+def _messages(turns: list[Turn], dialect: Dialect | None) -> list[dict[str, Any]]:
+    """Templates take one system message, at the start."""
+    count = next((index for index, turn in enumerate(turns) if turn.role != "system"), len(turns))
+    system = "\n\n".join(filter(None, (_BILLING.sub("", turn.text) for turn in turns[:count])))
+    return [_message(turn, dialect) for turn in [*[Turn("system", system)] * bool(system), *turns[count:]]]
+
+
+def _forced(chat: Conversation, dialect: Dialect | None) -> str:
+    if chat.tool_choice != "required":
+        return ""
+    if not dialect or chat.tool_name not in (None, *(tool.name for tool in chat.tools)):
+        raise ApiError(f"The required tool {quoted(chat.tool_name or 'call')} is not among `tools`.", "tool_choice")
+    name = chat.tools[0].name if len(chat.tools) == 1 else chat.tool_name
+    return dialect.openers[0] + dialect.begin + (name + dialect.named if name else "")
+
+
+def render(chat: Conversation, text: Text) -> Rendered:
+    if taken := sorted(chat.variables.keys() & text.reserved_variables):
+        raise ApiError(f"{quoted(taken[0])} is not a variable that a request may set.", "chat_template_kwargs")
+    offered = [] if chat.tool_choice == "none" else chat.tools
+    tools = [{"type": "function", "function": tool.model_dump()} for tool in offered] or None
+    try:
+        template = text.template(tools)
+        dialect = find_dialect(template)
+        if tools and not dialect:
+            raise ApiError("This model's chat template has no known format for tool calls. Send no tools.", "tools")
+        prompt = text.render(_messages(chat.turns, dialect), tools, chat.variables)
+    except HybridMoeError as error:
+        raise ApiError(str(error), "messages") from None
+    dialect = dialect if tools else None
+    forced, thinking = _forced(chat, dialect), prompt.rstrip().endswith(THINK)
+    if forced or chat.begun:
+        return Rendered(prompt + f"\n{END_THINK}\n\n" * thinking + chat.begun + forced, "text", dialect, forced, True)
+    may_think = THINK in template and not prompt.rstrip().endswith(END_THINK)
+    return Rendered(prompt, "reasoning" if thinking else "start" if may_think else "text", dialect, "")

@@ -1,0 +1,94 @@
+import itertools
+import random
+
+import pytest
+
+from hybrid_moe.server.conversation import Turn, _messages
+from hybrid_moe.server.dialects import GRANITE, QWEN_JSON, QWEN_XML, Call, find_dialect
+from hybrid_moe.server.markup import Splitter, StopFilter, Words
+
+TYPES = {
+    "code": {"type": "string"},
+    "n": {"type": "integer"},
+    "note": {"anyOf": [{"type": "string"}, {"type": "null"}]},
+}
+XML = """<tool_call>
+<function=run>
+<parameter=code>
+  12 </parameter> </tool_call>
+
+</parameter>
+<parameter=n>
+12
+</parameter>
+<parameter=note>
+None
+</parameter>
+<parameter=flags>
+[true]
+</parameter>
+</function>
+</tool_call>"""
+A, B = '{"name": "a", "arguments": {"x": "</tool_call>\n"}}', '{"name": "b", "arguments": "{}"}'
+CALLS = [Call("a", {"x": "</tool_call>\n"}), Call("b", {})]
+CASES = [
+    ("text", None, " a <think> <tool_call> \n", [Words("text", " a <think> <tool_call> \n")]),
+    ("start", None, "\n<think>\nhm <\n</think>\n\nHi \n", [Words("reasoning", "hm <"), Words("text", "Hi \n")]),
+    ("start", None, " <thin", [Words("text", " <thin")]),
+    ("start", None, "<think>\n\n</think>\n\nHi", [Words("text", "Hi")]),
+    ("reasoning", QWEN_JSON, "\nuse <tool_call>", [Words("reasoning", "use <tool_call>")]),
+    ("text", QWEN_JSON, f"Sure.\n<tool_call>\n{A}\n</tool_call>\n<tool_call>{B}", [Words("text", "Sure."), *CALLS]),
+    ("text", QWEN_JSON, f"<tool_call>{{</tool_call><tool_call>{B}</tool_call>",
+     [Words("text", "<tool_call>{</tool_call>"), CALLS[1]]),
+    ("text", QWEN_JSON, '<tool_call>{"name": "a", "argu', [Words("text", '<tool_call>{"name": "a", "argu')]),
+    ("text", GRANITE, f"<|tool_call|>[{A}, {B}]", CALLS),
+    ("text", QWEN_XML, XML,
+     [Call("run", {"code": "  12 </parameter> </tool_call>\n", "n": 12, "note": None, "flags": [True]})]),
+    ("text", QWEN_XML, "<tool_call>\n<function=stop>\n</function>\n</tool_call>\n", [Call("stop", {})]),
+]  # fmt: skip
+
+
+def pieces(rng, text):
+    cuts = sorted(rng.choices(range(len(text) + 1), k=rng.choice((0, 3, len(text)))))
+    return [(text[a:b], False) for a, b in itertools.pairwise([0, *cuts, len(text)])] + [("", True)]
+
+
+@pytest.mark.parametrize(("state", "dialect", "text", "expected"), CASES, ids=range(len(CASES)))
+def test_the_parts_do_not_depend_on_how_the_text_is_cut(state, dialect, text, expected):
+    for seed in range(30):
+        splitter, found = Splitter(state, dialect, {"run": {"properties": TYPES}}), []
+        for part in (part for piece in pieces(random.Random(seed), text) for part in splitter.add(*piece)):
+            if isinstance(part, Words) and found and found[-1][0] == part.kind:
+                part = Words(part.kind, found.pop().text + part.text)
+            found.append(part)
+        assert found == expected
+
+
+def test_text_ends_where_a_stop_string_is_first_complete():
+    rng = random.Random(0)
+    for _ in range(500):
+        text, *stops = ("".join(rng.choices("abc", k=length)) for length in (20, 4, 3, 0))
+        ends = [(text.index(stop) + len(stop), text.index(stop)) for stop in stops if stop and stop in text]
+        shown = StopFilter(stops)
+        assert "".join(shown.add(*piece) for piece in pieces(rng, text)) == text[: min(ends)[1] if ends else None]
+
+
+@pytest.mark.parametrize(
+    ("template", "dialect"),
+    [
+        ('<tool_call>{\\"name\\": n, \\"arguments\\": a}', QWEN_JSON),
+        ('<tool_call><function=f> "arguments"', QWEN_XML),
+        ("respond with <|tool_call|>", GRANITE),
+        ("<tool_call>name<arg_key>", None),
+    ],
+)
+def test_the_template_tells_the_dialect(template, dialect):
+    assert find_dialect(template) is dialect
+
+
+def test_granites_calls_are_written_into_its_history():
+    turns = [Turn("assistant", calls=[("1", Call("a", {"x": "é"}))]), Turn("tool", "ok")]
+    assert _messages(turns, GRANITE) == [
+        {"role": "assistant", "content": '<|tool_call|>[{"name": "a", "arguments": {"x": "é"}}]'},
+        {"role": "tool_response", "content": "ok"},
+    ]
