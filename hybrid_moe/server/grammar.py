@@ -16,8 +16,8 @@ from hybrid_moe.server.conversation import Rendered
 from hybrid_moe.server.dialects import END_THINK, THINK
 from hybrid_moe.server.fields import ApiError
 
-# With free white space, a model that is unsure may write nothing else.
-_LAYOUT: Any = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": ", "coerce_one_of": True}
+# A model that is unsure may write nothing but white space, and one that may not indent tends to close its object.
+_LAYOUT: Any = {"whitespace_flexible": True, "whitespace_pattern": r" |\n[ \t]{0,40}", "coerce_one_of": True}
 
 
 class Vocabulary:

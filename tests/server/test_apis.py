@@ -180,6 +180,8 @@ def test_a_random_model_keeps_to_a_schema(local):
         ).output_text
     )
     (after,) = chat(local, False, response_format=form, logit_bias={"258": 30, "259": 20}, frequency_penalty=2).choices
+    blank = dict.fromkeys(map(str, local.session.text.encode(" \n")), 50)
+    texts.append(chat(local, False, response_format=form, logit_bias=blank).choices[0].message.content)
     assert "<think>" in after.message.reasoning_content
     for found in map(json.loads, [*texts, after.message.content]):
         assert found["a"] in ("é", "no") and 3 <= found["b"] <= 40
