@@ -8,7 +8,6 @@ import numpy as np
 
 from cpu_kernels.experts import Experts
 from cpu_kernels.layout import ExpertLayout, Format
-from hybrid_moe.checkpoint.compressed_tensors import Schemes
 from hybrid_moe.checkpoint.matrix import Expert
 from hybrid_moe.checkpoint.synthetic import SyntheticInventory
 from hybrid_moe.shapes import quantization_config
@@ -43,7 +42,7 @@ FORMATS = {
 
 
 def random_matrices(shape: Shape, form: Format) -> Expert:
-    found = SyntheticInventory(Schemes(quantization_config(form.bits, form.group) if form.quantized else None))
+    found = SyntheticInventory(quantization_config(form.bits, form.group) if form.quantized else None)
     gate, up = (found.matrix(name, shape.inner, shape.hidden) for name in ("gate_proj", "up_proj"))
     return Expert(gate, up, found.matrix("down_proj", shape.hidden, shape.inner))
 

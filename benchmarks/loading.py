@@ -11,21 +11,17 @@ import time
 from pathlib import Path
 
 from benchmarks.accuracy import GRANITE
-from hybrid_moe.checkpoint.compressed_tensors import Schemes
 from hybrid_moe.checkpoint.shards import DTYPES
 from hybrid_moe.checkpoint.source import locate
-from hybrid_moe.checkpoint.synthetic import SyntheticInventory
 from hybrid_moe.config import read_config
 from hybrid_moe.engine.loading import open_model
+from hybrid_moe.engine.survey import survey_synthetic
 from hybrid_moe.logs import show_logs
-from hybrid_moe.models.architecture import read_architecture
-from hybrid_moe.models.blueprint import read_blueprint
 from hybrid_moe.shapes import SHAPES, synthetic_config
 
 
 def write_synthetic(folder: Path, raw: dict) -> None:
-    found, header, end = SyntheticInventory(Schemes(raw.get("quantization_config"))), {}, 0
-    read_blueprint(found, read_architecture(raw).spec, None, None)
+    found, header, end = survey_synthetic(read_config(), raw).found, {}, 0
     codes = {name: code for code, name in DTYPES.items()}
     for name, entry in found.tensors.items():
         header[name] = {"dtype": codes[entry.dtype], "shape": entry.shape, "data_offsets": [end, end + entry.nbytes]}

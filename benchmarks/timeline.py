@@ -12,7 +12,7 @@ import torch
 from hybrid_moe.config import read_config
 from hybrid_moe.engine import measuring
 from hybrid_moe.engine.loading import open_synthetic
-from hybrid_moe.engine.runner import Runner
+from hybrid_moe.engine.paged import PagedRunner
 from hybrid_moe.engine.scheduler import Request, Scheduler
 from hybrid_moe.models.ops import Piece
 from hybrid_moe.shapes import SHAPES, synthetic_config
@@ -37,7 +37,7 @@ def gpu_spans(work: Callable[[], object]) -> list[Span]:
     return sorted(spans)
 
 
-def cpu_spans(runner: Runner) -> list[Span]:
+def cpu_spans(runner: PagedRunner) -> list[Span]:
     """Each layer's latest job."""
     shift, stats = time.time_ns() - time.monotonic_ns(), (layer.experts.cpu.stats[0] for layer in runner.decoder.layers)
     return [Span((s["started"] + shift) / 1e3, (s["ended"] + shift) / 1e3, "CPU experts") for s in stats]
@@ -64,7 +64,7 @@ def print_layer(gpu: list[Span], cpu: list[Span]) -> None:
             print(f"  {found[0].start - first.start:7.1f} to {found[-1].end - first.start:7.1f}  {len(found)} x {name}")
 
 
-def profile_decode(runner: Runner, forced: measuring.ForcedRouting) -> None:
+def profile_decode(runner: PagedRunner, forced: measuring.ForcedRouting) -> None:
     draws = forced.draw(4).split(1, dim=2)
 
     def steps() -> None:
@@ -79,7 +79,7 @@ def profile_decode(runner: Runner, forced: measuring.ForcedRouting) -> None:
     print_layer(gpu, cpu_spans(runner))
 
 
-def profile_prompt(runner: Runner, tokens: int) -> None:
+def profile_prompt(runner: PagedRunner, tokens: int) -> None:
     measuring.time_prefill(runner, tokens, repeats=1)
     gpu = gpu_spans(lambda: Scheduler(runner).complete([Request([1] * tokens, 1)]))
     print_totals(f"A prompt of {tokens} tokens", gpu)

@@ -7,6 +7,8 @@ from cpu_kernels.intrinsics import floats, int32s, uint8s, uint16s
 from cpu_kernels.jit import Kernel, helper
 from cpu_kernels.layout import BLOCK, PANEL, Format, Layout, ceil_div
 
+_INFINITY = {"bfloat16": 0x7F80, "float16": 0x7C00, "float32": 0x7F800000}
+
 
 @helper
 def _pack_row(source: int, target: int, blocks: int, bits: int) -> None:
@@ -37,15 +39,20 @@ def _pack_words(source: int, target: int, first: int, rows: int, stride: int, bl
 
 
 @Kernel
-def _pack_scales(source: int, target: int, first: int, rows: int, stride: int, groups: int, width: int) -> int:
+def _pack_scales(source: int, target: int, first: int, rows: int, stride: int, groups: int, infinity: int) -> int:
+    """`infinity` has the bits of that value in the scales' type. Returns 1 if all are finite."""
+    finite = True
     for row in range(rows):
         panel, column = target + (first + row) // PANEL * stride, (first + row) % PANEL
         for group in range(groups):
-            if width == 2:
-                uint16s(panel)[group * PANEL + column] = uint16s(source)[row * groups + group]
+            if infinity < 1 << 16:
+                bits = np.int32(uint16s(source)[row * groups + group])
+                uint16s(panel)[group * PANEL + column] = bits
             else:
-                int32s(panel)[group * PANEL + column] = int32s(source)[row * groups + group]
-    return 0
+                bits = int32s(source)[row * groups + group]
+                int32s(panel)[group * PANEL + column] = bits
+            finite &= bits & infinity != infinity
+    return finite
 
 
 def _padded_bytes(rows: np.ndarray, width: int) -> np.ndarray:
@@ -55,21 +62,24 @@ def _padded_bytes(rows: np.ndarray, width: int) -> np.ndarray:
 
 def pack(
     layout: Layout, values: np.ndarray, scales: np.ndarray | None, target: np.ndarray, first: int = 0, every: int = 1
-) -> None:
+) -> bool:
     """Write rows `first` onwards of a matrix into `target`, which starts zeroed. Other rows are left alone.
 
     values  [rows, ...]     each row's elements in order, lowest bits first, as any dtype
     scales  [rows, groups]  of the format's scale type, as any dtype of that width; None for float weights
     target  [bytes]         uint8; the matrix takes one panel in `every`
+
+    Returns whether all scales are finite.
     """
     rows, stride, form = len(values), every * layout.panel_bytes, layout.format
     if first + rows > layout.outputs or target.nbytes < (layout.panels - 1) * stride + layout.panel_bytes:
         raise ValueError(f"rows {first} to {first + rows} of {layout} do not fit in {target.nbytes} bytes")
     data, at = _padded_bytes(values, layout.blocks * BLOCK * form.bits // 8), target.ctypes.data
     _pack_words(data.ctypes.data, at + layout.scale_bytes, first, rows, stride, layout.blocks, form.bits)
-    if scales is not None:
-        data = np.ascontiguousarray(scales).view(np.uint8).reshape(rows, layout.groups * form.scale_bytes)
-        _pack_scales(data.ctypes.data, at, first, rows, stride, layout.groups, form.scale_bytes)
+    if scales is None:
+        return True
+    data = np.ascontiguousarray(scales).view(np.uint8).reshape(rows, layout.groups * form.scale_bytes)
+    return bool(_pack_scales(data.ctypes.data, at, first, rows, stride, layout.groups, _INFINITY[form.scale]))
 
 
 @helper

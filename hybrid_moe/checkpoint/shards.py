@@ -8,6 +8,7 @@ import json
 import math
 import os
 import weakref
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, Protocol
@@ -18,7 +19,8 @@ import torch
 from hybrid_moe.errors import CheckpointError, one_line, quoted, size
 
 MAX_JSON_BYTES = 100 << 20  # safetensors' own limit for a header
-DTYPES = {"BF16": "bfloat16", "F16": "float16", "F32": "float32", "I32": "int32", "I64": "int64"}
+DTYPES = {"BF16": "bfloat16", "F16": "float16", "F32": "float32", "I32": "int32", "I64": "int64", "I8": "int8"}
+DTYPES |= {"U8": "uint8", "F8_E4M3": "float8_e4m3fn", "F8_E8M0": "float8_e8m0fnu"}
 _LFS = b"version https://git-lfs"
 _AGAIN = "Download it again."
 
@@ -63,7 +65,7 @@ class Entry:
 
     @property
     def nbytes(self) -> int:
-        return self.shape[0] * self.row_bytes
+        return math.prod(self.shape[:1]) * self.row_bytes
 
     def rows(self, first: int, count: int) -> "Entry":
         count = min(count, self.shape[0] - first)
@@ -76,10 +78,32 @@ class Entry:
         """uint8 [rows, row_bytes]"""
         data = np.empty(self.nbytes, np.uint8)
         self.store.read(self.offset, data)
-        return data.reshape(self.shape[0], -1)
+        return data.reshape(math.prod(self.shape[:1]), self.row_bytes)
 
     def tensor(self) -> torch.Tensor:
         return torch.from_numpy(self.read()).view(getattr(torch, self.dtype)).view(self.shape)
+
+    def resident(self) -> "Entry":
+        """To read in parts, or twice. One that is derived would be computed again each time."""
+        return in_memory(self.tensor()) if isinstance(self.store, _Derived) else self
+
+
+@dataclass(frozen=True)
+class _Derived:
+    make: Callable[[], np.ndarray]
+
+    def read(self, offset: int, out: np.ndarray) -> None:
+        out[:] = np.ascontiguousarray(self.make()).reshape(-1).view(np.uint8)[offset : offset + len(out)]
+
+
+def derived(make: Callable[[], np.ndarray], dtype: str, shape: tuple[int, ...]) -> Entry:
+    """A tensor whose bytes are computed when they are read."""
+    return Entry(_Derived(make), 0, dtype, shape)
+
+
+def transposed(entry: Entry) -> Entry:
+    width = getattr(torch, entry.dtype).itemsize
+    return derived(lambda: entry.read().view(f"u{width}").T, entry.dtype, entry.shape[::-1])
 
 
 @dataclass(frozen=True)

@@ -21,8 +21,20 @@ log = logging.getLogger(__name__)
 
 INDEX, SINGLE = "model.safetensors.index.json", "model.safetensors"
 TOKENIZER_FILES = "tokenizer.json", "tokenizer.model", "vocab.json"
-_SMALL_FILES = {"config.json", "generation_config.json", INDEX, *TOKENIZER_FILES, "tokenizer_config.json"}
-_SMALL_FILES |= {"merges.txt", "special_tokens_map.json", "added_tokens.json", "chat_template.jinja"}
+SMALL_FILES = {"config.json", "generation_config.json", INDEX, *TOKENIZER_FILES, "tokenizer_config.json"}
+SMALL_FILES |= {"merges.txt", "special_tokens_map.json", "added_tokens.json", "chat_template.jinja"}
+
+
+def _instead(names: Iterable[str]) -> str:
+    """What to use in place of a model whose files or tensors have these names."""
+    kinds = {
+        r"\.gguf$": "GGUF is not read",
+        r"\.(bin|pt|pth|ckpt|pkl)$": "Pickles are not read, since they can run code",
+        r"^blk\.\d+\.ffn_": "Weights that were converted for KTransformers are not read",
+    }
+    names = [name.lower() for name in names]
+    found = next((f"{what}. " for pattern, what in kinds.items() if any(re.search(pattern, n) for n in names)), "")
+    return f"{found}Use a safetensors checkpoint as its authors published it, by its folder or its Hub id."
 
 
 class Folder:
@@ -51,9 +63,7 @@ class Folder:
             return [SINGLE]
         if numbered := [name for name in names if re.search(r"-\d+-of-\d+\.safetensors$", name)]:
             return numbered
-        raise CheckpointError(
-            f"{self.path} has no {SINGLE} and no {INDEX}. Use a safetensors checkpoint: GGUF and .bin are not read."
-        )
+        raise CheckpointError(f"{self.path} has no {SINGLE} and no {INDEX}. {_instead(self._files())}")
 
     def tensors(self) -> dict[str, Entry]:
         found: dict[str, Entry] = {}
@@ -65,6 +75,8 @@ class Folder:
                         "files."
                     )
                 found |= header
+        if any(name.startswith("blk.") for name in found):
+            raise CheckpointError(f"{self.path} is not in the format of transformers. {_instead(found)}")
         return found
 
     def download(self) -> None:
@@ -79,9 +91,9 @@ class Repository(Folder):
         with self._reaching():
             self.sizes = {file.path: getattr(file, "size", 0) for file in hub.list_repo_tree(name)}
             if "config.json" not in self.sizes:
-                raise CheckpointError(f"{name} has no config.json. Use a safetensors checkpoint: GGUF is not read.")
+                raise CheckpointError(f"{name} has no config.json. {_instead(self.sizes)}")
             super().__init__(Path(hub.hf_hub_download(name, "config.json")).parent)
-            for file in sorted(_SMALL_FILES & self.sizes.keys()):
+            for file in sorted(SMALL_FILES & self.sizes.keys()):
                 hub.hf_hub_download(name, file, revision=self.path.name)
 
     @contextlib.contextmanager
@@ -149,11 +161,13 @@ def locate(model: str) -> Folder:
     path = Path(model).expanduser()
     with contextlib.suppress(OSError):  # a name too long for a path
         if path.is_dir():
+            if not (path / "config.json").exists():
+                raise CheckpointError(f"{path / 'config.json'} is missing. {_instead(f.name for f in path.iterdir())}")
             return Folder(path)
         if path.exists():
-            raise CheckpointError(
-                f"{model} is a file. Give the folder that holds config.json and the safetensors files."
-            )
+            own = path.suffix in (".json", ".safetensors")
+            fix = "Give the folder that holds config.json and the safetensors files." if own else _instead([path.name])
+            raise CheckpointError(f"{model} is a file. {fix}")
     if not re.fullmatch(r"\w[\w.-]{0,95}/\w[\w.-]{0,95}", model):
         raise CheckpointError(
             f"There is no folder {quoted(model)}. Give a checkpoint's folder, or a Hub id: owner/name."

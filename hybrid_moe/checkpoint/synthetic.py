@@ -4,12 +4,14 @@ import functools
 import zlib
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 import torch
 
-from hybrid_moe.checkpoint.compressed_tensors import Schemes
-from hybrid_moe.checkpoint.inventory import FLOATS, Inventory
+from hybrid_moe.checkpoint.inventory import Inventory
+from hybrid_moe.checkpoint.scheme import FLOATS
+from hybrid_moe.checkpoint.schemes import read_scheme
 from hybrid_moe.checkpoint.shards import Entry
 
 _POOL_VALUES = (1 << 22) + 7
@@ -39,12 +41,12 @@ class _Noise:
 class SyntheticInventory(Inventory):
     """Has whatever is asked of it."""
 
-    def __init__(self, schemes: Schemes) -> None:
-        super().__init__({}, schemes)
+    def __init__(self, quantization: dict[str, Any] | None) -> None:
+        super().__init__({}, read_scheme(quantization))
+        self._bits = quantization["config_groups"]["all"]["weights"]["num_bits"] if quantization else 16
 
     def take(self, name: str, shape: tuple[int, ...], dtypes: Sequence[str] = FLOATS) -> Entry:
         kind = "codes" if dtypes[0] == "int32" else "norm" if "norm" in name else "weights"
-        if name.endswith("_scale") and (form := self.schemes.format(name.rpartition(".")[0])):
-            kind = str(form.bits)
+        kind = str(self._bits) if name.endswith("_scale") else kind
         self.tensors[name] = Entry(_Noise(_pool(kind)), 4 * zlib.crc32(name.encode()), dtypes[0], shape)
         return self.tensors[name]

@@ -8,7 +8,7 @@ import sys
 from collections.abc import Sequence
 from typing import NoReturn
 
-from hybrid_moe.cli import bench, chat, doctor, generate, plan, profile, serve
+from hybrid_moe.cli import bench, chat, doctor, generate, plan, profile, quantize, serve
 from hybrid_moe.cli.arguments import respell
 from hybrid_moe.errors import HybridMoeError, quoted, suggest
 from hybrid_moe.logs import show_logs
@@ -19,6 +19,7 @@ _COMMANDS = {
     "serve": serve,
     "plan": plan,
     "profile": profile,
+    "quantize": quantize,
     "bench": bench,
     "doctor": doctor,
 }
@@ -69,6 +70,9 @@ def main(words: Sequence[str] | None = None) -> int:
         return _COMMANDS[arguments.command].run(arguments) or 0
     except HybridMoeError as error:
         print(f"error: {error}", file=sys.stderr)
+    except KeyboardInterrupt:  # from a command that had something to clean up
+        print("\nInterrupted.", file=sys.stderr)
+        return 130
     except BrokenPipeError:  # the reader, such as `head`, has all that it wants
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         return 141

@@ -2,6 +2,7 @@
 
 import argparse
 import re
+from collections.abc import Iterable
 from typing import Any
 
 from hybrid_moe.config import ALIASES, SETTINGS, Config, read_config
@@ -17,17 +18,17 @@ def respell(word: str) -> str:
     return re.sub(r"^--[\w-]+(?==|$)", lambda flag: flag[0].lower().replace("_", "-"), word)
 
 
-def add_settings(parser: argparse.ArgumentParser) -> None:
+def add_settings(parser: argparse.ArgumentParser, keys: Iterable[str] = SETTINGS) -> None:
     parser.add_argument("checkpoint", nargs="?", metavar="MODEL", help=SETTINGS["model"]["help"])
     group = parser.add_argument_group("settings", "Each is also a key of the YAML file, and a flag wins.")
     group.add_argument("--config", metavar="FILE", help="a YAML file of settings")
-    for key, setting in SETTINGS.items():
+    for key in keys:
         aliases = [_flag(alias) for alias, name in ALIASES.items() if name == key]
-        group.add_argument(_flag(key), *aliases, metavar="X", help=setting["help"])
+        group.add_argument(_flag(key), *aliases, metavar="X", help=SETTINGS[key]["help"])
 
 
 def settings(arguments: argparse.Namespace) -> Config:
-    given = {key: getattr(arguments, key) for key in SETTINGS}
+    given = {key: getattr(arguments, key, None) for key in SETTINGS}
     return read_config(arguments.config, **given | {"model": given["model"] or arguments.checkpoint})
 
 

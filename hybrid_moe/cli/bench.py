@@ -68,11 +68,12 @@ def run(arguments: argparse.Namespace) -> None:
         raise ConfigError(f"Give either a model, or --synthetic with one of {', '.join(SHAPES)}.")
     from hybrid_moe.engine import loading, measuring
 
-    runner = loading.open_synthetic(config, raw) if raw else loading.open_model(config).runner
+    synthetic = loading.open_synthetic(config, raw) if raw else None
+    runner = synthetic or loading.open_model(config).runner
     prompts = prompts if arguments.prompt_tokens is not None else [min(512, runner.context)]
     if max([0, *prompts, *(context + steps for context in contexts)]) > runner.context:
         raise ConfigError(f"The context holds {runner.context} tokens. Time fewer, or raise --max-context.")
-    forced = measuring.ForcedRouting(runner) if raw else None
+    forced = measuring.ForcedRouting(synthetic) if synthetic else None
     found = {
         "version": 1,
         "synthetic": raw is not None,

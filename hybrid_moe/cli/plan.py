@@ -43,7 +43,7 @@ def run(arguments: argparse.Namespace) -> None:
             assert ids is not None
             listed = _ranges(ids) or "none"
             listed = listed if len(listed) <= 80 else listed[:76].rpartition(" ")[0] + " ..."
-            print(f"{_ranges(list(run)):<8} {len(ids):>4} {model.architecture.spec.experts - len(ids):>4}  {listed}")
+            print(f"{_ranges(list(run)):<8} {len(ids):>4} {model.design.spec.experts - len(ids):>4}  {listed}")
     elif config.device != "cpu":
         print("There is no GPU here. To plan for one, state its memory, as in --gpu-memory 24GiB.")
     print(f"\nExpected decode: {found.tokens_per_second:.1f} tokens/s at a short context, if")

@@ -66,11 +66,10 @@ def run(arguments: argparse.Namespace) -> None:
     from hybrid_moe.engine.loading import open_survey
     from hybrid_moe.engine.survey import survey
     from hybrid_moe.engine.text import required
-    from hybrid_moe.models.needs import expert_sizes
     from hybrid_moe.placement.profile import Profile
 
     model = survey(config)
-    ids, spec = [required(model.text).encode(text)[:limit] for text in texts], model.architecture.spec
+    ids, spec = [required(model.text).encode(text)[:limit] for text in texts], model.design.spec
     if max(map(len, ids)) < 2:
         raise ConfigError("The text has only one token. Give a few thousand words.")
     if (tokens := sum(map(len, ids))) < (steady := _STEADY_PICKS * spec.experts // spec.top_k):
@@ -78,10 +77,9 @@ def run(arguments: argparse.Namespace) -> None:
     runner = open_survey(dataclasses.replace(config, placement="static"), model).runner
     first, second = profiling.count_halves(runner, ids)
     picks = {layer: first[layer] + second[layer] for layer in first}
-    profile = Profile(picks, router_signs=profile_file.router_signs(model.blueprint))
+    profile = Profile(picks, router_signs=profile_file.router_signs(model.design))
     _write(output, profile_file.profile_text(profile, config.model, tokens).encode())
-    sizes = expert_sizes(spec, model.blueprint)
-    gains = [profiling.gain(first, second, sizes, step / 32) for step in range(33)]
+    gains = [profiling.gain(first, second, model.design.sizes, step / 32) for step in range(33)]
     _write(picture, profile_png(picks, gains))
 
     print("Picks that the GPU would serve, learnt on the first half of each text and tested on the second:")

@@ -3,12 +3,14 @@
 import logging
 import os
 import time
-from typing import Any
+from typing import Any, cast
 
 import torch
 
 from hybrid_moe.config import Config, read_config
+from hybrid_moe.engine.adapted import AdaptedRunner
 from hybrid_moe.engine.model import Model
+from hybrid_moe.engine.paged import PagedRunner
 from hybrid_moe.engine.profile_file import check_origin, chosen_profile
 from hybrid_moe.engine.report import describe
 from hybrid_moe.engine.runner import Runner
@@ -17,9 +19,10 @@ from hybrid_moe.engine.survey import Survey, survey, survey_synthetic
 from hybrid_moe.engine.text import Prompt, required
 from hybrid_moe.errors import ConfigError, size
 from hybrid_moe.logs import show_logs
+from hybrid_moe.models.adapter.modules import load_adapted
 from hybrid_moe.models.cpu_ops import CpuOps
 from hybrid_moe.models.decoder import Decoder
-from hybrid_moe.models.needs import estimate_needs
+from hybrid_moe.models.native import Native
 from hybrid_moe.models.ops import Ops, Piece
 from hybrid_moe.models.spec import Spec
 from hybrid_moe.models.torch_ops import TorchOps
@@ -41,26 +44,32 @@ def _ops(hardware: Hardware, backend: Backend, spec: Spec) -> Ops:
 
 @torch.inference_mode(False)  # buffers made in that mode could not be written outside it
 def _start(config: Config, hardware: Hardware, model: Survey) -> Runner:
-    architecture, blueprint, spec = model.architecture, model.blueprint, model.architecture.spec
-    needs, profile = estimate_needs(spec, blueprint, hardware), chosen_profile(config, spec)
+    design = model.design
+    needs, profile = design.needs(hardware), chosen_profile(config, design.spec)
     plan = follow(profile, config, needs, hardware.plan(config, needs))
     graph = config.cuda_graph and hardware.gpu and hardware.backend == "triton"
     card = torch.cuda.get_device_name(hardware.device) if hardware.gpu else "played by the CPU"
-    for line in describe(model, hardware, card, needs, plan, graph):
+    for line in describe(design, hardware, card, needs, plan, graph):
         log.info("%s", line)
     if model.source:
         model.source.download()
     if profile:
-        check_origin(config.profile, profile, blueprint)
+        check_origin(config.profile, profile, design)
 
-    start, backend = time.perf_counter(), start_backend(hardware, hardware.start_pool(), blueprint.embedding.dtype)
+    start, backend = time.perf_counter(), start_backend(hardware, hardware.start_pool(), design.stored)
     try:
-        decoder = Decoder(architecture, blueprint, plan, _ops(hardware, backend, spec), backend)
-        loaded = time.perf_counter()
-        backend.prepare([layer.experts for layer in decoder.layers], spec.top_k, plan.chunk)
-        runner = Runner(decoder, plan, config.max_batch, graph and backend.needs_no_host)
-        if hardware.gpu:
-            runner.run([Piece([0] * min(plan.context, plan.chunk, 3), 0, [0], 1)])  # compiles for a short prompt
+        if isinstance(design, Native):
+            ops = _ops(hardware, backend, design.architecture.spec)
+            decoder = Decoder(design.architecture, design.blueprint, plan, ops, backend)
+            loaded = time.perf_counter()
+            backend.prepare([layer.experts for layer in decoder.layers], design.spec.top_k, plan.chunk)
+            runner: Runner = PagedRunner(decoder, plan, config.max_batch, graph and backend.needs_no_host)
+            if hardware.gpu:
+                runner.run([Piece([0] * min(plan.context, plan.chunk, 3), 0, [0], 1)])  # compiles for a short prompt
+        else:
+            (theirs, splits), loaded = load_adapted(design, plan, backend), time.perf_counter()
+            backend.prepare(list(splits.values()), design.spec.top_k, plan.chunk)
+            runner = AdaptedRunner(theirs, design.spec, backend, splits, plan)
     except torch.OutOfMemoryError:
         raise ConfigError(
             "The GPU ran out of memory. Close other programs on it, or lower num_gpu_experts or max_context."
@@ -82,8 +91,8 @@ def open_model(config: Config, first_prompt: Prompt | None = None) -> Session:
     return open_survey(config, survey(config), first_prompt)
 
 
-def open_synthetic(config: Config, raw: dict[str, Any]) -> Runner:
-    return _start(config, choose_hardware(config), survey_synthetic(config, raw))
+def open_synthetic(config: Config, raw: dict[str, Any]) -> PagedRunner:
+    return cast(PagedRunner, _start(config, choose_hardware(config), survey_synthetic(config, raw)))
 
 
 def load(

@@ -10,6 +10,7 @@ from torch import Tensor
 from cpu_kernels import topology
 from cpu_kernels.bandwidth import read_bandwidth
 from cpu_kernels.memory import allocate
+from hybrid_moe.engine.paged import PagedRunner
 from hybrid_moe.engine.runner import Runner
 from hybrid_moe.engine.sampling import Logits, Sampler
 from hybrid_moe.engine.scheduler import Request, Scheduler
@@ -37,8 +38,8 @@ class ForcedRouting:
     picks is forced too: each is right with the chance `foreseen`.
     """
 
-    def __init__(self, runner: Runner, foreseen: float = FORESEEN) -> None:
-        spec, self._rng, self.foreseen = runner.decoder.spec, np.random.default_rng(0), foreseen
+    def __init__(self, runner: PagedRunner, foreseen: float = FORESEEN) -> None:
+        spec, self._rng, self.foreseen = runner.spec, np.random.default_rng(0), foreseen
         self._ids = torch.zeros(2, spec.depth, runner.chunk, spec.top_k, dtype=torch.int32, device=runner.device)
         self._experts = spec.experts
         for index, layer in runner.decoder.routed.items():
@@ -65,7 +66,7 @@ class ForcedRouting:
 
 
 def _prompt(runner: Runner, tokens: int) -> list[int]:
-    return np.random.default_rng(tokens).integers(runner.decoder.spec.vocabulary, size=tokens).tolist()
+    return np.random.default_rng(tokens).integers(runner.spec.vocabulary, size=tokens).tolist()
 
 
 def time_prefill(runner: Runner, tokens: int, repeats: int = 3) -> float:
@@ -81,7 +82,7 @@ def time_prefill(runner: Runner, tokens: int, repeats: int = 3) -> float:
 
 def time_decode(runner: Runner, context: int, tokens: int, forced: ForcedRouting | None) -> Decode:
     """Greedy generation of `tokens` tokens after a prompt of `context` random ones."""
-    layers = [layer.experts for layer in runner.decoder.routed.values()]
+    layers = list(runner.splits.values())
     picks = forced.draw(tokens).split(1, dim=2) if forced else ()
     greedy = Sampler()
     times: list[float] = []

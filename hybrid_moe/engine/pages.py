@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
+from typing import Protocol
 
 from cpu_kernels.attention import PAGE
 from cpu_kernels.layout import ceil_div
@@ -25,13 +26,33 @@ class Claim:
     length: int = 0
 
 
-def _common(a: list[int], b: list[int]) -> int:
-    """The length of their common start."""
+def common_length(a: list[int], b: list[int]) -> int:
     most = min(len(a), len(b))
     return most if a == b else next((i for i in range(most) if a[i] != b[i]), most)
 
 
-class Pages:
+class Ledger(Protocol):
+    """What a KV cache holds, and for whom."""
+
+    @property
+    def available(self) -> int: ...
+
+    def claim(self, tokens: list[int], reusable: int, spare: int = 0) -> Claim | None:
+        """Pages for all `tokens`, with up to `reusable` already in them. None unless `spare` pages would be left."""
+
+    def grow(self, claim: Claim, length: int) -> bool:
+        """Make room for `length` tokens, if there is any."""
+
+    def record(self, claim: Claim, tokens: Sequence[int], count: int) -> None:
+        """The next `count` of a sequence's tokens have been written."""
+
+    def disown(self, claim: Claim) -> list[int]:
+        """Let no later sequence reuse the pages that only this one uses, and list them."""
+
+    def release(self, claim: Claim) -> None: ...
+
+
+class Pages(Ledger):
     def __init__(self, count: int, copy: Callable[[int, int], None]) -> None:
         """`copy(source, target)` copies a page's keys and values."""
         self._copy, self._root, self._free = copy, _Node(-1, None), list(reversed(range(count)))
@@ -46,7 +67,7 @@ class Pages:
         whole, node = list[_Node](), self._root
         while True:
             wanted = tokens[len(whole) * PAGE : (len(whole) + 1) * PAGE]
-            lengths = ((_common(child.tokens, wanted), child) for child in node.children)
+            lengths = ((common_length(child.tokens, wanted), child) for child in node.children)
             length, node = max(lengths, key=lambda found: (found[0], -len(found[1].tokens)), default=(0, node))
             if length < PAGE:
                 return whole, node, length
@@ -64,7 +85,6 @@ class Pages:
         self._free.append(node.page)
 
     def claim(self, tokens: list[int], reusable: int, spare: int = 0) -> Claim | None:
-        """Pages for all `tokens`, with up to `reusable` already in them. None unless `spare` pages would be left."""
         whole, partial, length = self._match(tokens[:reusable])
         if ceil_div(len(tokens), PAGE) - sum(node.users > 0 for node in whole) + spare > self.available:
             return None
@@ -80,7 +100,6 @@ class Pages:
         return claim
 
     def grow(self, claim: Claim, length: int) -> bool:
-        """Make room for `length` tokens, if there is any."""
         while len(claim.nodes) * PAGE < length:
             if not self.available:
                 return False
@@ -93,13 +112,11 @@ class Pages:
         return True
 
     def record(self, claim: Claim, tokens: Sequence[int], count: int) -> None:
-        """The next `count` of a sequence's tokens have been written."""
         first, claim.length = claim.length // PAGE, claim.length + count
         for index in range(first, ceil_div(claim.length, PAGE)):
             claim.nodes[index].tokens = list(tokens[index * PAGE : min(claim.length, (index + 1) * PAGE)])
 
     def disown(self, claim: Claim) -> list[int]:
-        """Let no later sequence reuse the pages that only this one uses, and list them."""
         own = [node for node in claim.nodes if node.users == 1]
         for node in own:
             node.tokens = []

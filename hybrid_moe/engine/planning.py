@@ -11,7 +11,7 @@ from hybrid_moe.engine.profile_file import chosen_profile
 from hybrid_moe.engine.report import describe
 from hybrid_moe.engine.survey import Survey
 from hybrid_moe.errors import ConfigError, size
-from hybrid_moe.models.needs import estimate_needs
+from hybrid_moe.models.native import Native
 from hybrid_moe.moe.hardware import Hardware, why_no_gpu, with_workers
 from hybrid_moe.placement.budget import Plan, plan_for_cpu, plan_for_gpu
 from hybrid_moe.placement.profile import follow
@@ -40,8 +40,9 @@ class Outlook:
 
 
 def _rates(model: Survey, hardware: Hardware, machine: Machine, present: bool) -> tuple[Rates, list[str]]:
-    layer, top_k = next(layer for layer in model.blueprint.layers if layer.router), model.architecture.spec.top_k
-    layout, form, again = layer.experts[0].layout, layer.output.layout.format, machine.measure_again
+    design, top_k, again = model.design, model.design.spec.top_k, machine.measure_again
+    layout = design.experts[min(design.experts)][0].layout
+    form = design.dense[0].kept if design.dense else layout.up_format
     if machine.ram_bandwidth:
         experts = dense = CPU_EFFICIENCY * machine.ram_bandwidth
         basis = [f"RAM reads at {machine.ram_bandwidth / 1e9:g} GB/s, as given, and the CPU keeps up with it"]
@@ -60,11 +61,11 @@ def _rates(model: Survey, hardware: Hardware, machine: Machine, present: bool) -
 def outlook(config: Config, model: Survey, machine: Machine) -> Outlook:
     """Raises the error that loading would, if the model does not fit."""
     present, stated = config.device != "cpu" and why_no_gpu() is None, isinstance(config.gpu_memory, int)
-    gpu, spec = present or (stated and config.device != "cpu"), model.architecture.spec
+    gpu, spec = present or (stated and config.device != "cpu"), model.design.spec
     if not gpu and (config.device == "cuda" or (machine.gpu_bandwidth and config.device != "cpu")):
         raise ConfigError("There is no GPU here, so its size is not known. State it, as in --gpu-memory 24GiB.")
     hardware = with_workers(config, torch.device("cuda" if gpu else "cpu"), "triton" if gpu else "cpu")
-    needs, profile = estimate_needs(spec, model.blueprint, hardware), chosen_profile(config, spec)
+    needs, profile = model.design.needs(hardware), chosen_profile(config, spec)
     ram, card = machine.ram or topology.available_ram(), ""
     if gpu:
         budget = int(config.gpu_memory) if stated else torch.cuda.mem_get_info()[0]
@@ -76,5 +77,7 @@ def outlook(config: Config, model: Survey, machine: Machine) -> Outlook:
     speeds, basis = _rates(model, hardware, machine, present)
     if plan.gpu_experts:
         basis.append("experts are picked as in the profile" if picks else "all experts are picked equally often")
+    if not isinstance(model.design, Native):
+        basis.append("Python took no time; on this slower path it takes some, so this is an upper bound")
     speed = 1 / seconds_per_token(needs, plan, spec.top_k, picks, speeds, gpu)
-    return Outlook(describe(model, hardware, card, needs, plan, config.cuda_graph), plan, gpu, speed, basis)
+    return Outlook(describe(model.design, hardware, card, needs, plan, config.cuda_graph), plan, gpu, speed, basis)

@@ -9,8 +9,8 @@ import numpy as np
 from hybrid_moe.checkpoint.shards import MAX_JSON_BYTES
 from hybrid_moe.config import Config
 from hybrid_moe.errors import ConfigError, one_line, quoted, size
-from hybrid_moe.models.blueprint import Blueprint
-from hybrid_moe.models.spec import Spec
+from hybrid_moe.models.design import Design
+from hybrid_moe.models.spec import Outline
 from hybrid_moe.placement.profile import Profile
 
 FORMAT, VERSION = "hybrid-moe routing profile", 1
@@ -18,14 +18,14 @@ _MAP = "physical_to_logical_map"
 _AGAIN = "Record a new one with `hybrid-moe profile`."
 
 
-def router_signs(blueprint: Blueprint) -> str:
+def router_signs(design: Design) -> str:
     """The signs of the first router's first weights, which quantizing and fine-tuning mostly keep."""
-    router = next(layer.router for layer in blueprint.layers if layer.router)
-    return "".join("-+"[positive] for positive in (router.floats().flatten()[:256] > 0).tolist())
+    weights = design.router.floats().flatten()[:256].tolist() if design.router else []
+    return "".join("-+"[weight > 0] for weight in weights)
 
 
-def check_origin(path: str, profile: Profile, blueprint: Blueprint) -> None:
-    same = [a == b for a, b in zip(profile.router_signs, router_signs(blueprint), strict=False)]
+def check_origin(path: str, profile: Profile, design: Design) -> None:
+    same = [a == b for a, b in zip(profile.router_signs, router_signs(design), strict=False)]
     if sum(same) < 0.7 * len(same):
         raise ConfigError(f"{path} was recorded on another model of the same shape: its routers differ. {_AGAIN}")
 
@@ -57,7 +57,7 @@ def _numbers(row: Any) -> bool:
     return isinstance(row, list) and all(type(number) is int and 0 <= number < 1 << 48 for number in row)
 
 
-def _from_map(path: str, rows: Any, spec: Spec, routed: list[int]) -> Profile:
+def _from_map(path: str, rows: Any, spec: Outline, routed: list[int]) -> Profile:
     """A row lists a layer's experts, the GPU's first. It may repeat some, and dense layers may have rows."""
     if not isinstance(rows, list) or not all(map(_numbers, rows)):
         raise ConfigError(f"The {_MAP} in {path} is damaged: it must hold a list of expert ids for each layer.")
@@ -72,7 +72,7 @@ def _from_map(path: str, rows: Any, spec: Spec, routed: list[int]) -> Profile:
     return Profile(picks, counted=False)
 
 
-def read_profile(path: str, spec: Spec) -> Profile:
+def read_profile(path: str, spec: Outline) -> Profile:
     document, routed = _document(path), [layer for layer in range(spec.depth) if layer not in spec.dense_layers]
     if _MAP in document:
         return _from_map(path, document[_MAP], spec, routed)
@@ -90,7 +90,7 @@ def read_profile(path: str, spec: Spec) -> Profile:
     return Profile({layer: np.array(picks[str(layer)]) for layer in routed}, router_signs=str(signs))
 
 
-def chosen_profile(config: Config, spec: Spec) -> Profile | None:
+def chosen_profile(config: Config, spec: Outline) -> Profile | None:
     if config.placement == "profile" and not config.profile:
         raise ConfigError("placement: profile needs a file. Record one with `hybrid-moe profile`, and set `profile`.")
     return read_profile(config.profile, spec) if config.profile and config.placement != "static" else None

@@ -4,6 +4,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from typing import NamedTuple
 
 import numpy as np
+import torch
 from torch import Tensor
 from tqdm import tqdm
 
@@ -11,7 +12,7 @@ from cpu_kernels.attention import PAGE
 from cpu_kernels.layout import ceil_div
 from hybrid_moe.engine.runner import Runner
 from hybrid_moe.models.ops import Piece
-from hybrid_moe.moe.backend import Router
+from hybrid_moe.moe.split import Split
 from hybrid_moe.placement.budget import Layer
 from hybrid_moe.placement.profile import Picks, hit_rate, spend
 
@@ -27,36 +28,31 @@ class Gain(NamedTuple):
 
 def trace(runner: Runner, ids: Sequence[int]) -> Iterator[np.ndarray]:
     """The picks [tokens, layers with experts, top_k] of one window of `ids` after another. Overwrites the cache."""
-    layers, window = list(runner.decoder.routed.values()), min(_WINDOW, runner.context)
-    routers, seen = [layer.route for layer in layers], [list[Tensor]() for _ in layers]
+    backend, window = runner.backend, min(_WINDOW, runner.context)
+    seen, run = {split: list[Tensor]() for split in runner.splits.values()}, backend.run
 
-    def watched(route: Router, kept: list[Tensor]) -> Router:
-        def run(x: Tensor) -> tuple[Tensor, Tensor]:
-            picks, weights = route(x)
-            kept.append(picks)
-            return picks, weights
-
-        return run
+    def watched(layer: Split, x: Tensor, ids: Tensor, weights: Tensor) -> Tensor:
+        seen.get(layer, []).append(ids)
+        return run(layer, x, ids, weights)
 
     try:
-        for layer, kept in zip(layers, seen, strict=True):
-            layer.route = watched(layer.route, kept)
+        vars(backend)["run"] = watched
         for first in range(0, len(ids), window):
             for start in range(0, min(window, len(ids) - first), runner.chunk):
                 piece = ids[first + start : first + min(window, start + runner.chunk)]
                 runner.run([Piece(piece, start, list(range(ceil_div(window, PAGE))), 0)])
-            yield np.stack([np.concatenate([part.cpu().numpy() for part in kept]) for kept in seen], 1)
-            for kept in seen:
+            picks = (torch.cat(kept).cpu().numpy() for kept in seen.values())
+            yield np.stack([layer[layer >= 0].reshape(-1, runner.spec.top_k) for layer in picks], 1)
+            for kept in seen.values():
                 kept.clear()
     finally:
-        for layer, route in zip(layers, routers, strict=True):
-            layer.route = route
+        del vars(backend)["run"]
 
 
 def count_halves(runner: Runner, texts: Sequence[Sequence[int]]) -> tuple[Picks, Picks]:
     """The picks of the first halves of the texts, and of the second halves."""
-    layers = list(runner.decoder.routed)
-    counts = np.zeros((2, len(layers), runner.decoder.spec.experts), np.int64)
+    layers = list(runner.splits)
+    counts = np.zeros((2, len(layers), runner.spec.experts), np.int64)
     with tqdm(desc="Recording", total=sum(map(len, texts)), unit="token", leave=False, disable=None) as bar:
         for ids in texts:
             done = 0

@@ -1,7 +1,8 @@
 """The start-up lines: what sits where, on which kernels, in how much memory."""
 
-from hybrid_moe.engine.survey import Survey
 from hybrid_moe.errors import size
+from hybrid_moe.models.design import Design
+from hybrid_moe.models.native import Native
 from hybrid_moe.moe.hardware import Hardware
 from hybrid_moe.placement.budget import Needs, Plan
 
@@ -15,9 +16,11 @@ def _experts(counts: list[int], nbytes: int) -> str:
     return f"{each} ({size(nbytes)})" if nbytes else "no experts"
 
 
-def describe(model: Survey, hardware: Hardware, card: str, needs: Needs, plan: Plan, graph: bool) -> list[str]:
-    spec, blueprint = model.architecture.spec, model.blueprint
-    formats = {str(m.kept): None for w in blueprint.layers if w.router for m in (w.experts[0].up, w.experts[0].down)}
+def describe(design: Design, hardware: Hardware, card: str, needs: Needs, plan: Plan, graph: bool) -> list[str]:
+    spec, native = design.spec, isinstance(design, Native)
+    formats = {
+        str(matrix.kept): None for experts in design.experts.values() for matrix in (experts[0].up, experts[0].down)
+    }
     counts = [len(ids) for ids in plan.on_gpu.values()]
     cache = f"KV cache of {plan.cache} tokens ({size(plan.cache * needs.kv_per_token)})"
     dense = f"dense weights ({size(needs.dense)}), {cache}"
@@ -26,11 +29,12 @@ def describe(model: Survey, hardware: Hardware, card: str, needs: Needs, plan: P
     workers = f"{hardware.isa.name} kernels on {hardware.threads} thread{'s' * (hardware.threads > 1)}"
     workers += f" in {hardware.nodes} NUMA nodes" * (hardware.nodes > 1)
     title = f"{spec.family}: {spec.depth} layers of {spec.experts} experts, top {spec.top_k}; {' and '.join(formats)}"
+    title += "" if native else "; on the slower path, through transformers, one sequence at a time"
     if hardware.backend == "cpu":
         return [title, f"CPU: {ram}, {dense}; {workers}", "GPU: not used"]
     kernels = (
         "the slow PyTorch reference"
         if hardware.backend == "torch"
-        else f"Triton kernels, {'with' if graph else 'no'} CUDA graph"
+        else f"Triton kernels, {'with' if graph and native else 'no'} CUDA graph"
     )
     return [title, f"GPU, {card}: {_experts(counts, plan.gpu_experts)}, {dense}; {kernels}", f"CPU: {ram}; {workers}"]

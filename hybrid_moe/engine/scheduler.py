@@ -10,7 +10,7 @@ from torch import Tensor
 
 from cpu_kernels.attention import PAGE
 from cpu_kernels.layout import ceil_div
-from hybrid_moe.engine.pages import Claim, Pages
+from hybrid_moe.engine.pages import Claim
 from hybrid_moe.engine.runner import Runner
 from hybrid_moe.engine.sampling import Logits, NotFiniteError, Sampler
 from hybrid_moe.errors import HybridMoeError
@@ -42,7 +42,7 @@ class Scheduler:
     """Takes over the runner's KV cache, which starts empty. For one thread at a time."""
 
     def __init__(self, runner: Runner) -> None:
-        self.runner, self.pages = runner, Pages(runner.pages, runner.copy_page)
+        self.runner, self.pages = runner, runner.ledger()
         self.waiting: collections.deque[Request] = collections.deque()
         self.running: dict[Request, Claim] = {}  # oldest first
         self.preemptions = 0
@@ -102,7 +102,7 @@ class Scheduler:
         room = min(self._share, self.runner.chunk - len(pieces)) if pieces else self.runner.chunk
         while room > 0 and (request := begun.popleft() if begun else self._admit()):
             if request.on_scores:
-                room = min(room, max(1, _SCORED_VALUES // self.runner.decoder.spec.vocabulary))
+                room = min(room, max(1, _SCORED_VALUES // self.runner.spec.vocabulary))
             pieces[request] = piece = self._piece(request, room)
             room = room - len(piece.ids) if piece.start + len(piece.ids) == len(request.tokens) else 0
         return pieces
@@ -172,6 +172,6 @@ class Scheduler:
                 for claim in claims:
                     self.pages.release(claim)
             else:
-                self.pages = Pages(self.runner.pages, self.runner.copy_page)
+                self.pages = self.runner.ledger()
             self._sound = True
             self.runner.wait()

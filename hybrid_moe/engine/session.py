@@ -75,7 +75,7 @@ class Session:
 
     def check(self, ids: Sequence[int]) -> None:
         length, lowest, highest = len(ids), min(ids), max(ids)
-        spec, context = self.runner.decoder.spec, self.runner.context
+        spec, context = self.runner.spec, self.runner.context
         if length > context:
             fix = f", or raise max_context (up to {spec.context_limit})" if length <= spec.context_limit else ""
             raise ConfigError(f"The input has {length} tokens, and the context holds {context}. Shorten it{fix}.")
@@ -89,7 +89,7 @@ class Session:
         rows = ids.tolist()
         for row in rows:
             self.check(row)
-        logits = ids.new_empty(*ids.shape, self.runner.decoder.spec.vocabulary, dtype=torch.float32)
+        logits = ids.new_empty(*ids.shape, self.runner.spec.vocabulary, dtype=torch.float32)
         with self.turn() as scheduler:
             for row, out in zip(rows, logits, strict=True):
                 scheduler.complete([Request(row, 0, on_scores=functools.partial(_fill, out))])
@@ -99,7 +99,7 @@ class Session:
         """With the checkpoint's defaults, and no more tokens than the context has room for."""
         self.check(ids)
         text, limit = required(self.text), min(new_tokens, self.runner.context + 1 - len(ids))
-        sample = make_sampler({**text.sampling, **options}, ids, self.runner.decoder.spec.vocabulary)
+        sample = make_sampler({**text.sampling, **options}, ids, self.runner.spec.vocabulary)
         return Request(list(ids), limit, sample, text.stops)
 
     def replies(

@@ -1,44 +1,63 @@
 """All that is known of a model before any weight is fetched."""
 
 import functools
+import logging
+import re
 from dataclasses import dataclass
 from typing import Any
 
-from hybrid_moe.checkpoint.compressed_tensors import Schemes
 from hybrid_moe.checkpoint.inventory import Inventory
+from hybrid_moe.checkpoint.matrix import load_formats
+from hybrid_moe.checkpoint.schemes import read_scheme
 from hybrid_moe.checkpoint.shards import read_json
 from hybrid_moe.checkpoint.source import Folder, locate
 from hybrid_moe.checkpoint.synthetic import SyntheticInventory
 from hybrid_moe.config import Config
 from hybrid_moe.engine.text import Text, read_text
 from hybrid_moe.errors import ConfigError
+from hybrid_moe.models.adapter.design import Adapted
+from hybrid_moe.models.adapter.skeleton import build_skeleton
 from hybrid_moe.models.architecture import Architecture, read_architecture
-from hybrid_moe.models.blueprint import Blueprint, read_blueprint
+from hybrid_moe.models.native import Native
+
+log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
 class Survey:
     source: Folder | None  # None for random weights
     raw: dict[str, Any]  # config.json
-    architecture: Architecture
-    blueprint: Blueprint
+    found: Inventory
+    design: Native | Adapted
+
+    def is_extra(self, name: str) -> bool:
+        """Whether a tensor is of an extra prediction layer, which is not run."""
+        layer = re.match(r"(?:language_model\.|model\.)+layers\.(\d{1,9})\.", name)
+        return name.startswith("mtp.") or bool(layer and int(layer[1]) >= self.design.spec.depth)
 
     @functools.cached_property
     def text(self) -> Text | None:
         return read_text(self.source.path, self.raw) if self.source else None
 
 
-def survey(config: Config) -> Survey:
+def survey(config: Config, converting: bool = False) -> Survey:
     if not config.model:
         raise ConfigError("No model was given. Give a checkpoint's folder or Hub id, or set `model` in the config.")
     source = locate(config.model)
     raw = read_json(source.path / "config.json")
-    architecture, schemes = read_architecture(raw), Schemes(raw.get("quantization_config"))
-    found = Inventory(source.tensors(), schemes)
-    return Survey(source, raw, architecture, read_blueprint(found, architecture.spec, config))
+    shape, text = read_architecture(raw) or build_skeleton(raw), raw.get("text_config")
+    quantization = raw.get("quantization_config") or (isinstance(text, dict) and text.get("quantization_config"))
+    scheme = read_scheme(quantization, converting)
+    found = Inventory(source.tensors(), scheme)
+    design = Native(shape, found, config) if isinstance(shape, Architecture) else Adapted(shape, found, config)
+    asked = load_formats(config)[0]
+    if asked and not converting and (stored := {experts[0].up.kept for experts in design.experts.values()} - {asked}):
+        log.warning("quantize applies to floats only: experts that are stored as %s stay as they are", stored.pop())
+    return Survey(source, raw, found, design)
 
 
 def survey_synthetic(config: Config, raw: dict[str, Any]) -> Survey:
-    """A model with random weights, from the contents of a config.json."""
-    architecture, found = read_architecture(raw), SyntheticInventory(Schemes(raw.get("quantization_config")))
-    return Survey(None, raw, architecture, read_blueprint(found, architecture.spec, config))
+    """A model with random weights, from the contents of a config.json of one of our decoder's families."""
+    architecture, found = read_architecture(raw), SyntheticInventory(raw.get("quantization_config"))
+    assert architecture is not None
+    return Survey(None, raw, found, Native(architecture, found, config))

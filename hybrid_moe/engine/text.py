@@ -36,7 +36,8 @@ class Text:
         self.reserved_variables = {*arguments, "self", "messages", "conversations"} - {"documents"}
         path = folder / "generation_config.json"
         given = {key: value for key, value in (read_json(path) if path.exists() else {}).items() if value is not None}
-        ends = given.get("eos_token_id", config.get("eos_token_id"))
+        nested = config["text_config"] if isinstance(config.get("text_config"), dict) else {}
+        ends = given.get("eos_token_id", config.get("eos_token_id", nested.get("eos_token_id")))
         ends = [*(ends if isinstance(ends, list) else [ends]), self.tokenizer.eos_token_id]
         self.stops = frozenset(token for token in ends if isinstance(token, int))
         self.sampling = {

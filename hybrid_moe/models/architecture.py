@@ -52,13 +52,14 @@ def _read(raw: dict[str, Any]) -> Architecture:
     return Architecture(spec, *ROPE_INIT_FUNCTIONS[rope["rope_type"]](config))
 
 
-def read_architecture(raw: dict[str, Any]) -> Architecture:
-    kind, known = raw.get("model_type"), ", ".join(FAMILIES)
-    if not isinstance(kind, str):
+def read_architecture(raw: dict[str, Any]) -> Architecture | None:
+    """None for an MoE family that our decoder does not have."""
+    if not isinstance(kind := raw.get("model_type"), str):
         raise CheckpointError("config.json has no model_type. Use a checkpoint in the format of transformers.")
     if kind not in FAMILIES:
-        what = "an MoE family that hybrid-moe does not run" if _has_experts(raw) else "a dense model, with no experts"
-        raise CheckpointError(f"The model_type {quoted(kind)} is {what}. Use a checkpoint of type {known}.")
+        if _has_experts(raw):
+            return None
+        raise CheckpointError(f"The model_type {quoted(kind)} is a dense model, with no experts. Use an MoE model.")
     try:
         return _read(raw)
     except CheckpointError:

@@ -1,30 +1,13 @@
 """Finds every weight that a Spec implies in the shard headers. No weight is read here."""
 
-import logging
 from dataclasses import dataclass
 
-from cpu_kernels.layout import Format, Layout
+from cpu_kernels.layout import Format
 from hybrid_moe.checkpoint.inventory import Inventory
-from hybrid_moe.checkpoint.matrix import Expert, Matrix, float_matrix, load_format
+from hybrid_moe.checkpoint.matrix import Expert, Matrix, Projection, float_matrix, load_formats, uniform
 from hybrid_moe.checkpoint.shards import Entry
 from hybrid_moe.config import Config
-from hybrid_moe.errors import CheckpointError
 from hybrid_moe.models.spec import Names, Spec
-
-log = logging.getLogger(__name__)
-
-
-@dataclass(frozen=True)
-class Projection:
-    """Matrices of one format and one input, run as one."""
-
-    matrices: tuple[Matrix, ...]
-    biases: tuple[Entry, ...] = ()
-
-    @property
-    def layout(self) -> Layout:
-        first = self.matrices[0].layout
-        return Layout(first.format, sum(matrix.layout.outputs for matrix in self.matrices), first.inputs)
 
 
 @dataclass(frozen=True)
@@ -46,11 +29,6 @@ class Blueprint:
     head: Projection
 
 
-def _mlp(found: Inventory, prefix: str, names: tuple[str, str, str], hidden: int, inner: int) -> Expert:
-    gate, up, down = (f"{prefix}.{name}" for name in names)
-    return Expert(found.matrix(gate, inner, hidden), found.matrix(up, inner, hidden), found.matrix(down, hidden, inner))
-
-
 def _experts(found: Inventory, spec: Spec, layer: str) -> tuple[Matrix, list[Expert]]:
     """Under the family's published names, or under those that transformers has for them in memory."""
     own, hidden, inner = spec.names, spec.hidden, spec.inner
@@ -59,14 +37,8 @@ def _experts(found: Inventory, spec: Spec, layer: str) -> tuple[Matrix, list[Exp
     router = found.matrix(f"{block}.{name}", spec.experts, hidden)
     for gate_up, down in (own.fused, Names().fused):
         if found.has(f"{block}.{gate_up}") or found.has(f"{block}.{down}"):
-            both = found.take(f"{block}.{gate_up}", (spec.experts, 2 * inner, hidden))
-            downs = found.take(f"{block}.{down}", (spec.experts, hidden, inner))
-            parts = (
-                (both.item(e).rows(0, inner), both.item(e).rows(inner, inner), downs.item(e))
-                for e in range(spec.experts)
-            )
-            return router, [Expert(*map(float_matrix, entries)) for entries in parts]
-    return router, [_mlp(found, f"{block}.experts.{e}", own.projections, hidden, inner) for e in range(spec.experts)]
+            return router, found.fused(block, (gate_up, down), spec.experts, hidden, inner)
+    return router, [found.mlp(f"{block}.experts.{e}", own.projections, hidden, inner) for e in range(spec.experts)]
 
 
 def _layer(
@@ -77,22 +49,17 @@ def _layer(
     def projection(name: str, outputs: int, inputs: int) -> Projection:
         module = f"{prefix}.self_attn.{name}_proj"
         biases = (found.take(f"{module}.bias", (outputs,)),) if spec.attention_bias else ()
-        return Projection((found.matrix(module, outputs, inputs).quantized(dense_format),), biases)
+        return Projection((found.matrix(module, outputs, inputs, spec.attention_bias).quantized(dense_format),), biases)
 
     qkv = tuple(projection(name, size, spec.hidden) for name, size in (("q", queries), ("k", keys), ("v", keys)))
     if len({part.layout.format for part in qkv}) == 1:
         qkv = (Projection(sum((part.matrices for part in qkv), ()), sum((part.biases for part in qkv), ())),)
     if index in spec.dense_layers:
-        mlp = _mlp(found, f"{prefix}.mlp", Names().projections, spec.hidden, spec.dense_inner)
+        mlp = found.mlp(f"{prefix}.mlp", Names().projections, spec.hidden, spec.dense_inner)
         router, experts = None, [mlp.quantized(dense_format)]
     else:
         router, stored = _experts(found, spec, prefix)
         experts = [expert.quantized(expert_format) for expert in stored]
-    if len({(e.gate.kept, e.up.kept, e.down.kept) for e in experts}) > 1 or experts[0].gate.kept != experts[0].up.kept:
-        raise CheckpointError(
-            f"The experts of layer {index} mix formats. Use a checkpoint in which a layer's gate and up weights have "
-            "one format, and its down weights one."
-        )
     return LayerWeights(
         attention_norm=found.take(f"{prefix}.input_layernorm.weight", (spec.hidden,)),
         qkv=qkv,
@@ -102,16 +69,12 @@ def _layer(
         output=projection("o", spec.hidden, queries),
         moe_norm=found.take(f"{prefix}.post_attention_layernorm.weight", (spec.hidden,)),
         router=router,
-        experts=tuple(experts),
+        experts=uniform(experts, index),
     )
 
 
 def read_blueprint(found: Inventory, spec: Spec, config: Config) -> Blueprint:
-    expert_format, dense_format = (
-        load_format(element, config.quantize_group_size) for element in (config.quantize, config.quantize_dense)
-    )
-    # No later layer averages out the output layer's errors, so it keeps 8 bits.
-    head_format = dense_format and load_format("int8", config.quantize_group_size)
+    expert_format, dense_format, head_format = load_formats(config)
     only_head = spec.tied and found.has("lm_head.weight") and not found.has_under("model.embed_tokens")
     embedding = found.take(
         "lm_head.weight" if only_head else "model.embed_tokens.weight", (spec.vocabulary, spec.hidden)
@@ -121,6 +84,4 @@ def read_blueprint(found: Inventory, spec: Spec, config: Config) -> Blueprint:
     head = float_matrix(embedding) if tied else found.matrix("lm_head", spec.vocabulary, spec.hidden)
     norm = found.take("model.norm.weight", (spec.hidden,))
     found.close(spec.depth)
-    if expert_format and (stored := {layer.experts[0].up.kept for layer in layers if layer.router} - {expert_format}):
-        log.warning("quantize applies to floats only: experts that are stored as %s stay as they are", stored.pop())
     return Blueprint(embedding, layers, norm, Projection((head.quantized(head_format),)))

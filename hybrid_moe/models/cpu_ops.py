@@ -4,10 +4,8 @@ import torch
 from torch import Tensor
 
 from cpu_kernels import attention, rows
-from cpu_kernels.linear import linear
 from cpu_kernels.memory import allocate
-from hybrid_moe.models.blueprint import Projection
-from hybrid_moe.models.ops import Batch, Linear, Ops, packed
+from hybrid_moe.models.ops import Batch, Ops
 from hybrid_moe.models.spec import Spec
 from hybrid_moe.moe.backend import Backend
 
@@ -20,17 +18,6 @@ class CpuOps(Ops):
     def cache(self, pages: int) -> Tensor:
         nbytes = attention.page_bytes(self.spec.kv_heads, self.spec.head_dim)
         return torch.from_numpy(allocate(pages * nbytes)).view(pages, nbytes)
-
-    def linear(self, projection: Projection, precise: bool = False) -> Linear:
-        pool, layout, weights = self.pool, projection.layout, packed(projection)
-        bias = self.bias(projection, torch.float32)
-
-        def run(x: Tensor) -> Tensor:
-            out = x.new_empty(len(x), layout.outputs)
-            pool.launch(linear(pool, layout, weights, None if bias is None else bias.numpy(), x.numpy(), out.numpy()))
-            return out
-
-        return run
 
     def side_by_side(self, parts: list[Tensor]) -> Tensor:
         out = parts[0].new_empty(len(parts[0]), sum(part.shape[1] for part in parts))

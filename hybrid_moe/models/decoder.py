@@ -39,7 +39,10 @@ class Layer:
             _vector(e, ops.device) for e in (weights.attention_norm, weights.moe_norm)
         )
         self.qk_norms = [_vector(entry, ops.device) for entry in weights.qk_norms]
-        self.qkv, self.output = [ops.linear(projection) for projection in weights.qkv], ops.linear(weights.output)
+        self.qkv, self.output = (
+            [self.backend.linear(projection) for projection in weights.qkv],
+            self.backend.linear(weights.output),
+        )
         if weights.router:
             route = self.backend.router(weights.router, spec.top_k, spec.renormalize)
             self.route: Router = route
@@ -82,7 +85,7 @@ class Decoder:
         )
 
     def _load_head(self, blueprint: Blueprint) -> None:
-        self.head = self.ops.linear(blueprint.head, precise=True)
+        self.head = self.backend.linear(blueprint.head, precise=True)
 
     def _load_embedding(self, entry: Entry) -> None:
         self._embedding, self._embedding_type = entry.read(), entry.dtype  # stays in RAM: a token reads one row

@@ -1,20 +1,15 @@
 """The steps of a decoder layer other than its experts. Each backend has its own, over the same tensors."""
 
 import abc
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import NamedTuple
 
-import numpy as np
 import torch
 from torch import Tensor
 
 from cpu_kernels.attention import PAGE
-from cpu_kernels.memory import allocate
-from hybrid_moe.models.blueprint import Projection
 from hybrid_moe.models.spec import Spec
 from hybrid_moe.moe.backend import Backend
-
-Linear = Callable[[Tensor], Tensor]
 
 
 class Piece(NamedTuple):
@@ -36,32 +31,16 @@ class Batch(NamedTuple):
     decoding: bool  # each token is of a different sequence
 
 
-def packed(projection: Projection) -> np.ndarray:
-    memory, first = allocate(projection.layout.nbytes), 0
-    for matrix in projection.matrices:
-        matrix.pack(projection.layout, memory, first)
-        first += matrix.layout.outputs
-    return memory
-
-
 class Ops(abc.ABC):
     span_tokens = 64
 
     def __init__(self, backend: Backend, spec: Spec) -> None:
         self.pool, self.device, self.dtype, self.spec = backend.pool, backend.device, backend.dtype, spec
 
-    def bias(self, projection: Projection, dtype: torch.dtype) -> Tensor | None:
-        biases = [entry.tensor().to(self.device, dtype) for entry in projection.biases]
-        return torch.cat(biases) if biases else None
-
     def cache(self, pages: int) -> Tensor:
         """One layer's empty KV cache."""
         shape = pages, self.spec.kv_heads, 2, PAGE, self.spec.head_dim
         return torch.zeros(shape, dtype=self.dtype, device=self.device)
-
-    @abc.abstractmethod
-    def linear(self, projection: Projection, precise: bool = False) -> Linear:
-        """Load a dense layer. A precise one returns float32."""
 
     def side_by_side(self, parts: list[Tensor]) -> Tensor:
         return torch.cat(parts, 1)

@@ -9,6 +9,7 @@ from hybrid_moe.config import MAX_EXPERTS, MAX_LAYERS, MAX_TOP_K
 from hybrid_moe.errors import CheckpointError, quoted
 
 NO_WINDOW = 1 << 30
+_FIX = "Use the checkpoint's own config.json."
 _LIMITS = {
     "depth": MAX_LAYERS,
     "experts": MAX_EXPERTS,
@@ -35,20 +36,34 @@ class Names(NamedTuple):
     fused: tuple[str, str] = "experts.gate_up_proj", "experts.down_proj"
 
 
-@dataclass(frozen=True)
-class Spec:
+@dataclass(frozen=True, kw_only=True)
+class Outline:
+    """What the engine needs to know of any model."""
+
     family: str
     depth: int
+    experts: int
+    top_k: int
+    vocabulary: int
+    context_limit: int
+    dense_layers: frozenset[int] = frozenset()  # have no routed experts
+
+    def __post_init__(self) -> None:
+        for name, limit in _LIMITS.items():
+            if type(value := getattr(self, name, 1)) is not int or not 1 <= value <= limit:
+                raise CheckpointError(f"config.json gives {name} = {quoted(value)}, outside 1 to {limit}. {_FIX}")
+        if self.top_k > self.experts:
+            raise CheckpointError(f"config.json picks {self.top_k} of only {self.experts} experts. {_FIX}")
+
+
+@dataclass(frozen=True, kw_only=True)
+class Spec(Outline):
     hidden: int
     heads: int
     kv_heads: int
     head_dim: int
-    vocabulary: int
-    context_limit: int
     epsilon: float
     tied: bool
-    experts: int
-    top_k: int
     inner: int
     attention_scale: float
     renormalize: bool = True
@@ -56,28 +71,22 @@ class Spec:
     window: int = NO_WINDOW
     qk_norm: bool = False
     attention_bias: bool = False
-    dense_layers: frozenset[int] = frozenset()  # have one MLP of size `dense_inner` in place of experts
-    dense_inner: int = 0
+    dense_inner: int = 0  # of the one MLP of a dense layer
     embedding_scale: float = 1.0
     residual_scale: float = 1.0
     logits_scale: float = 1.0
 
     def __post_init__(self) -> None:
-        fix = "Use the checkpoint's own config.json."
-        for name, limit in _LIMITS.items():
-            if type(value := getattr(self, name)) is not int or not 1 <= value <= limit:
-                raise CheckpointError(f"config.json gives {name} = {quoted(value)}, outside 1 to {limit}. {fix}")
-        if self.top_k > self.experts:
-            raise CheckpointError(f"config.json picks {self.top_k} of only {self.experts} experts. {fix}")
+        super().__post_init__()
         if self.heads % self.kv_heads or self.heads // self.kv_heads > 64 or self.head_dim % 2:
             raise CheckpointError(
                 f"{self.heads} heads of size {self.head_dim} on {self.kv_heads} key-value heads cannot run: a "
                 "key-value "
-                f"head serves 1 to 64 whole heads, of an even size. {fix}"
+                f"head serves 1 to 64 whole heads, of an even size. {_FIX}"
             )
         scales = self.epsilon, self.attention_scale, self.embedding_scale, self.residual_scale, self.logits_scale
         if not all(math.isfinite(scale) for scale in scales):
-            raise CheckpointError(f"config.json has a multiplier or an epsilon that is not finite. {fix}")
+            raise CheckpointError(f"config.json has a multiplier or an epsilon that is not finite. {_FIX}")
         if len(self.dense_layers) == self.depth:
             raise CheckpointError("This is a dense model: none of its layers has experts. Use an MoE checkpoint.")
 

@@ -2,22 +2,14 @@
 
 import torch
 from torch import Tensor
-from torch.nn.functional import linear, rms_norm, scaled_dot_product_attention
+from torch.nn.functional import rms_norm, scaled_dot_product_attention
 
 from cpu_kernels.attention import PAGE
-from hybrid_moe.models.blueprint import Projection
-from hybrid_moe.models.ops import Batch, Linear, Ops, packed
-from hybrid_moe.moe.reference import unpack
+from hybrid_moe.models.ops import Batch, Ops
 
 
 class TorchOps(Ops):
     span_tokens = 256
-
-    def linear(self, projection: Projection, precise: bool = False) -> Linear:
-        layout, dtype = projection.layout, torch.float32 if precise else self.dtype
-        panels = torch.from_numpy(packed(projection)).to(self.device).view(layout.panels, -1)
-        bias = self.bias(projection, dtype)
-        return lambda x: linear(x.to(dtype), unpack(layout, panels, dtype), bias)
 
     def add_norm(self, residual: Tensor, delta: Tensor | None, weight: Tensor) -> Tensor:
         if delta is not None:

@@ -1,4 +1,4 @@
-"""What runs an MoE layer: the router, and the experts on both devices."""
+"""What multiplies by weights: dense layers, the router, and the experts on both devices."""
 
 import abc
 from collections.abc import Callable, Sequence
@@ -7,9 +7,10 @@ import torch
 from torch import Tensor
 
 from cpu_kernels.pool import Pool
-from hybrid_moe.checkpoint.matrix import Matrix
+from hybrid_moe.checkpoint.matrix import Matrix, Projection
 from hybrid_moe.moe.split import Split
 
+Linear = Callable[[Tensor], Tensor]
 # From x [tokens, hidden] to int32 ids and float32 weights [tokens, top_k].
 Router = Callable[[Tensor], tuple[Tensor, Tensor]]
 
@@ -21,6 +22,10 @@ class Backend(abc.ABC):
 
     def __init__(self, pool: Pool, device: torch.device, dtype: torch.dtype) -> None:
         self.pool, self.device, self.dtype = pool, device, dtype
+
+    @abc.abstractmethod
+    def linear(self, projection: Projection, precise: bool = False) -> Linear:
+        """Load a dense layer. A precise one returns float32."""
 
     @abc.abstractmethod
     def router(self, matrix: Matrix, top_k: int, renormalize: bool) -> Router: ...

@@ -6,12 +6,23 @@ from torch import Tensor
 from cpu_kernels import rows
 from cpu_kernels.linear import linear
 from cpu_kernels.memory import allocate
-from hybrid_moe.checkpoint.matrix import Matrix
-from hybrid_moe.moe.backend import Backend, Router
+from hybrid_moe.checkpoint.matrix import Matrix, Projection
+from hybrid_moe.moe.backend import Backend, Linear, Router
 from hybrid_moe.moe.split import Split
 
 
 class CpuBackend(Backend):
+    def linear(self, projection: Projection, precise: bool = False) -> Linear:
+        pool, layout, weights = self.pool, projection.layout, projection.packed()
+        bias = projection.bias(self.device, torch.float32)
+
+        def run(x: Tensor) -> Tensor:
+            out = x.new_empty(len(x), layout.outputs)
+            pool.launch(linear(pool, layout, weights, None if bias is None else bias.numpy(), x.numpy(), out.numpy()))
+            return out
+
+        return run
+
     def router(self, matrix: Matrix, top_k: int, renormalize: bool) -> Router:
         layout, pool = matrix.layout, self.pool
         matrix.pack(layout, packed := allocate(layout.nbytes))

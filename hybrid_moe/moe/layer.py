@@ -11,9 +11,9 @@ from torch import Tensor
 from cpu_kernels.layout import ExpertLayout
 from cpu_kernels.matmul import MAX_INPUTS
 from cpu_kernels.pool import Pool
-from hybrid_moe.checkpoint.inventory import FLOATS
 from hybrid_moe.checkpoint.loading import load_all
 from hybrid_moe.checkpoint.matrix import Expert, float_matrix, load_format
+from hybrid_moe.checkpoint.scheme import FLOATS
 from hybrid_moe.checkpoint.shards import Entry, in_memory
 from hybrid_moe.config import MAX_EXPERTS, MAX_TOP_K, canonical_keys, read_config, switch, whole_number
 from hybrid_moe.errors import ConfigError

@@ -4,13 +4,19 @@ import torch
 from torch import Tensor
 
 from cpu_kernels.pool import Job
-from hybrid_moe.checkpoint.matrix import Matrix
+from hybrid_moe.checkpoint.matrix import Matrix, Projection
 from hybrid_moe.moe import reference
-from hybrid_moe.moe.backend import Backend, Router
+from hybrid_moe.moe.backend import Backend, Linear, Router
 from hybrid_moe.moe.split import Split
 
 
 class TorchBackend(Backend):
+    def linear(self, projection: Projection, precise: bool = False) -> Linear:
+        layout, dtype = projection.layout, torch.float32 if precise else self.dtype
+        panels = torch.from_numpy(projection.packed()).to(self.device).view(layout.panels, -1)
+        bias = projection.bias(self.device, dtype)
+        return lambda x: torch.nn.functional.linear(x.to(dtype), reference.unpack(layout, panels, dtype), bias)
+
     def router(self, matrix: Matrix, top_k: int, renormalize: bool) -> Router:
         weight = matrix.floats().to(self.device, torch.float32)
         return lambda x: reference.route(x.float() @ weight.T, top_k, renormalize)

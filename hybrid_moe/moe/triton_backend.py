@@ -9,8 +9,8 @@ import triton
 from torch import Tensor
 
 from gpu_kernels import handoff, matmul, routing
-from hybrid_moe.checkpoint.matrix import Matrix
-from hybrid_moe.moe.backend import Backend, Router
+from hybrid_moe.checkpoint.matrix import Matrix, Projection
+from hybrid_moe.moe.backend import Backend, Linear, Router
 from hybrid_moe.moe.handoff import FLAG_TOKENS, Handoff
 from hybrid_moe.moe.split import Split
 from hybrid_moe.moe.streaming import Streamer
@@ -34,6 +34,28 @@ triton.knobs.compilation.listener = triton.knobs.compilation.listener or _compil
 class TritonBackend(Backend):
     handoff: Handoff | None = None
     streamer: Streamer | None = None
+
+    def linear(self, projection: Projection, precise: bool = False) -> Linear:
+        layout, dtype = projection.layout, torch.float32 if precise else self.dtype
+        bias = projection.bias(self.device, dtype)
+        if layout.format.quantized or self.device.type != "cuda":
+            weights = torch.from_numpy(projection.packed()).to(self.device)
+
+            def run(x: Tensor) -> Tensor:
+                out = x.new_empty(len(x), layout.outputs, dtype=dtype)
+                matmul.linear(layout, weights, bias, x, out)
+                return out
+
+            return run
+
+        weight, first = torch.empty(layout.outputs, layout.inputs, dtype=self.dtype, device=self.device), 0
+        for matrix in projection.matrices:
+            for offset, piece in matrix.pieces(16 << 20):
+                weight[first + offset :][: piece.layout.outputs] = piece.floats().to(self.device)
+            first += matrix.layout.outputs
+        if precise:
+            return lambda x: torch.mm(x, weight.T, out_dtype=torch.float32)
+        return lambda x: torch.nn.functional.linear(x, weight, bias)
 
     def router(self, matrix: Matrix, top_k: int, renormalize: bool) -> Router:
         weight = matrix.floats().to(self.device, self.dtype)

@@ -68,7 +68,7 @@ class Exchange(NamedTuple):
 class Model:
     def __init__(self, session: Session, name: str) -> None:
         self.session, self.name, self.text = session, name, required(session.text)
-        self.vocabulary = Vocabulary(self.text, session.runner.decoder.spec.vocabulary)
+        self.vocabulary = Vocabulary(self.text, session.runner.spec.vocabulary)
 
     def _too_long(self, amount: str, param: str) -> ApiError:
         context = self.session.runner.context
@@ -85,7 +85,7 @@ class Model:
 
     def _options(self, given: Generation, index: int) -> dict[str, Any]:
         options = given.model_dump(include=set(Sampling.model_fields), exclude_none=True)
-        size = self.session.runner.decoder.spec.vocabulary
+        size = self.session.runner.spec.vocabulary
         if not all(0 <= token < size for token in given.logit_bias):
             raise ApiError(f"Its keys must be token ids, from 0 to {size - 1}.", "logit_bias")
         options |= {"top_k": 0} if given.top_k == -1 else {}

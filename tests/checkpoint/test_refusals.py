@@ -33,7 +33,7 @@ def refused(folder, message, kind=CheckpointError, **settings):
         (lambda t: t.pop("model.norm.weight"), "lacks model.norm.weight"),
         (lambda t: t.update({f"{EXPERT}.bias": torch.zeros(128)}), f"has '{EXPERT}.bias'"),
         (lambda t: t.update({f"{EXPERT}.weight": torch.zeros(128, 64)}), r"shape \[128, 64\].*implies \[128, 128\]"),
-        (lambda t: t.update({f"{EXPERT}.weight": torch.zeros(128, 128, dtype=torch.int8)}), "has type 'I8'"),
+        (lambda t: t.update({f"{EXPERT}.weight": torch.zeros(128, 128, dtype=torch.int8)}), "has type int8"),
     ],
 )
 def test_tensors_are_compared_with_the_config_both_ways(folder, change, message):
@@ -57,7 +57,11 @@ def test_a_missing_scale(folder):
             "dense",
         ),
         ({"mlp_only_layers": [0, 1]}, "dense model"),
-        ({"model_type": "deepseek_v3"}, "MoE family that hybrid-moe does not run"),
+        ({"model_type": "future_moe"}, "does not run: transformers does not know it"),
+        ({"quantization_config": {"quant_method": "fp8"}}, "hybrid-moe quantize"),
+        ({"quantization_config": {"quant_method": "gptq", "bits": 3}}, "GPTQ in 3 bits"),
+        ({"quantization_config": {"quant_method": "gptq", "bits": 4, "desc_act": True}}, "desc_act"),
+        ({"quantization_config": {"quant_method": "gptq", "bits": "many"}}, "damaged"),
         ({"num_experts_per_tok": 7}, "7 of only 6"),
         ({"hidden_size": "wide"}, "config.json is damaged"),
         ({"hidden_act": "relu"}, "activation is 'relu'"),
@@ -97,7 +101,15 @@ def test_paths_that_hold_no_checkpoint(folder):
     refused(folder / "config.json", "is a file. Give the folder")
     refused(folder / "absent", "There is no folder")
     (folder / "model.safetensors").rename(folder / "pytorch_model.bin")
-    refused(folder, "Use a safetensors checkpoint")
+    refused(folder, "Pickles are not read.*Use a safetensors checkpoint")
+    (folder / "config.json").rename(folder / "Model.GGUF")
+    refused(folder, "GGUF is not read")
+    refused(folder / "Model.GGUF", "GGUF is not read")
+
+
+def test_a_folder_converted_for_ktransformers(folder):
+    edit_tensors(folder, lambda tensors: tensors.update({"blk.0.ffn_up_exps.0.numa.0.weight": torch.zeros(4)}))
+    refused(folder, "converted for KTransformers.*as its authors published it")
 
 
 def test_a_damaged_header_gives_no_other_error(folder):

@@ -5,12 +5,15 @@ import torch
 from safetensors.torch import load_file
 
 import hybrid_moe
+from hybrid_moe.cli import main
 from tests.checkpoints import error, token_by_token
 
-RUN = ["granitemoe_bf16", "mixtral_bf16"] + [
-    f"qwen3_moe_{scheme}"
-    for scheme in ("bf16", "bf16_fused", "w4a16_g32", "w4a16_g128", "w4a16_channel", "w8a16_channel", "w8a16_g128")
-]
+_SCHEMES = (
+    "bf16 bf16_fused w4a16_g32 w4a16_g128 w4a16_channel w8a16_channel w8a16_g128 gptq w4a8_fp8 w4a8_int8 w8a8_int8"
+)
+_FAMILIES = "granitemoe mixtral deepseek_v2 deepseek_v3 glm4_moe llama4_text olmoe qwen2_moe qwen3_next"
+RUN = [*(f"qwen3_moe_{scheme}" for scheme in _SCHEMES.split()), *(f"{family}_bf16" for family in _FAMILIES.split())]
+RUN.append("kimi_k2_w4a16_g32")
 
 
 def check(fixtures, name, tolerance=None, **settings):
@@ -41,3 +44,14 @@ def test_all_others_are_refused_and_never_run_wrong(fixtures):
     for name in json.loads((fixtures / "manifest.json").read_text()).keys() - RUN:
         with pytest.raises(hybrid_moe.CheckpointError):
             hybrid_moe.load(fixtures / name)
+
+
+@pytest.mark.parametrize("name", ["qwen3_moe_fp8_block", "deepseek_v3_fp8_block"])
+def test_fp8_runs_once_it_is_converted(fixtures, tmp_path, name):
+    assert (
+        main(["quantize", str(fixtures / name), "--quantize=int8", "--quantize-group-size=32", f"--output={tmp_path}"])
+        == 0
+    )
+    tolerance = json.loads((fixtures / "manifest.json").read_text())[name]["tolerance_weight_only"]
+    expected = load_file(fixtures / name / "expected.safetensors")
+    assert error(hybrid_moe.load(tmp_path, device="cpu")(expected["input_ids"]), expected["logits"]) < tolerance

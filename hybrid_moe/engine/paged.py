@@ -1,0 +1,70 @@
+"""Runs pieces of sequences through our decoder, on the paged KV cache."""
+
+from collections.abc import Sequence
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from cpu_kernels.attention import PAGE
+from cpu_kernels.layout import ceil_div
+from hybrid_moe.engine.pages import Pages
+from hybrid_moe.engine.runner import Runner
+from hybrid_moe.engine.sampling import Logits
+from hybrid_moe.engine.steps import Steps
+from hybrid_moe.models.decoder import Decoder
+from hybrid_moe.models.ops import Batch, Piece
+from hybrid_moe.placement.budget import Plan
+
+
+class PagedRunner(Runner):
+    def __init__(self, decoder: Decoder, plan: Plan, max_batch: int, graph: bool) -> None:
+        super().__init__(decoder.spec, decoder.backend, {i: layer.experts for i, layer in decoder.routed.items()})
+        self.decoder, self.context, self.chunk, self.graph = decoder, plan.context, plan.chunk, graph
+        self.pages, self.max_batch = ceil_div(plan.cache, PAGE), min(max_batch, plan.chunk)
+        self._table_width = ceil_div(plan.context, PAGE)
+        self.capture()
+
+    def capture(self) -> None:
+        """Compile all that one sequence's decode step needs, and record it. This overwrites the cache."""
+        self._steps = Steps(self.decoder, self.max_batch, self._table_width, self.graph)
+        self._steps.start([Piece([0], 0, [0], 1)])
+        self.wait()
+        self.reset_stats()
+
+    def ledger(self) -> Pages:
+        return Pages(self.pages, self._copy_page)
+
+    def _step(self, pieces: Sequence[Piece]) -> list[Logits]:
+        return self._steps.start(pieces)
+
+    def _batch(self, pieces: Sequence[Piece]) -> Batch:
+        size, lengths = self.decoder.ops.span_tokens, [len(piece.ids) for piece in pieces]
+        table, spans, first = np.zeros((len(pieces), self._table_width)), [], 0
+        for row, piece, length in zip(table, pieces, lengths, strict=True):
+            row[: len(piece.pages)] = piece.pages
+            spans += [(first + offset, min(size, length - offset)) for offset in range(0, length, size)]
+            first += length
+        places = np.concatenate([piece.start + np.arange(len(piece.ids)) for piece in pieces])
+        arrays = places, np.arange(len(pieces)).repeat(lengths), table, np.array(spans)
+        positions, sequences, pages, runs = (torch.from_numpy(a.astype(np.int32)).to(self.device) for a in arrays)
+        return Batch(positions, sequences, pages, runs, decoding=False)
+
+    def _run(self, pieces: Sequence[Piece]) -> Sequence[Tensor]:
+        ends = np.cumsum([len(piece.ids) for piece in pieces])
+        rows = np.concatenate([np.arange(end - piece.scored, end) for piece, end in zip(pieces, ends, strict=True)])
+        residual = self.decoder.embed(np.concatenate([piece.ids for piece in pieces]))
+        logits = self.decoder(residual, self._batch(pieces), torch.from_numpy(rows).to(self.device))
+        return logits.split([piece.scored for piece in pieces])
+
+    def _copy_page(self, source: int, target: int) -> None:
+        for layer in self.decoder.layers:
+            if self.device.type == "cpu":  # torch's threads would spin against ours
+                layer.cache.numpy()[target] = layer.cache.numpy()[source]
+            else:
+                layer.cache[target].copy_(layer.cache[source])
+
+    def wipe(self, pages: list[int]) -> None:
+        """Attention multiplies a page's unused positions by zero, so what is not finite must not stay there."""
+        for layer in self.decoder.layers:
+            layer.cache[pages] = 0

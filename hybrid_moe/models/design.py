@@ -1,0 +1,31 @@
+"""A model as its config and shard headers describe it, whether our decoder will run it or that of transformers."""
+
+import abc
+from collections.abc import Mapping, Sequence
+
+from hybrid_moe.checkpoint.matrix import Expert, Matrix
+from hybrid_moe.models.spec import Outline
+from hybrid_moe.moe.hardware import Hardware
+from hybrid_moe.placement.budget import Layer, Needs
+from hybrid_moe.placement.streaming import ring_shape
+
+
+class Design(abc.ABC):
+    spec: Outline
+    experts: Mapping[int, Sequence[Expert]]  # routed ones, by layer
+    dense: Sequence[Matrix]  # those that `quantize_dense` applies to, but for the output layer
+    router: Matrix | None  # the first
+    stored: str  # the type of its floats
+
+    @property
+    def sizes(self) -> dict[int, Layer]:
+        return {index: Layer(len(experts), experts[0].layout.nbytes) for index, experts in self.experts.items()}
+
+    @abc.abstractmethod
+    def needs(self, hardware: Hardware) -> Needs: ...
+
+    def _needs(self, dense: int, embedding: int, kv_per_token: int, scratch_per_token: int) -> Needs:
+        largest = max(layer.expert_bytes for layer in self.sizes.values())
+        groups, size = ring_shape(largest, self.spec.experts)
+        sizes = dense, embedding, kv_per_token, scratch_per_token, groups * size * largest
+        return Needs(self.sizes, self.spec.depth, *sizes, self.spec.context_limit)

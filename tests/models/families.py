@@ -1,0 +1,67 @@
+"""A tiny random model of any MoE family in transformers."""
+
+import torch
+import transformers
+from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
+
+_SIZES = {
+    "vocab_size": 128, "vocab_size_per_layer_input": 128, "hidden_size": 64, "num_hidden_layers": 4, "head_dim": 16,
+    "num_attention_heads": 4, "num_key_value_heads": 4, "max_position_embeddings": 256, "sliding_window": 12,
+    "attention_chunk_size": 12, "first_k_dense_replace": 1, "n_group": 2, "topk_group": 1, "q_lora_rank": 32,
+    "kv_lora_rank": 32, "qk_rope_head_dim": 16, "qk_nope_head_dim": 16, "v_head_dim": 16, "linear_key_head_dim": 16,
+    "linear_value_head_dim": 16, "linear_num_key_heads": 2, "linear_num_value_heads": 4, "mamba_n_heads": 8,
+    "mamba_d_state": 8, "mamba_chunk_size": 8, "attn_layer_period": 2, "attn_layer_offset": 1, "num_dense_layers": 1,
+    "num_experts": 8, "num_local_experts": 8, "n_routed_experts": 8, "moe_num_experts": 8, "num_experts_per_tok": 2,
+    "num_experts_per_token": 2, "moe_k": 2, "moe_topk": 2, "top_k_experts": 2, "intermediate_size": 96,
+    "intermediate_size_mlp": 96, "moe_intermediate_size": 32, "shared_expert_intermediate_size": 32,
+    "shared_intermediate_size": 32, "pad_token_id": 0, "bos_token_id": 1, "eos_token_id": 2,
+}  # fmt: skip
+_OWN = {
+    "granitemoehybrid": {"layer_types": ["mamba", "attention"] * 2},
+    "lfm2_moe": {"layer_types": ["conv", "full_attention"] * 2},
+    "kimi_linear": {"layer_types": ["linear_attention", "full_attention"] * 2},
+    "dots1": {"n_shared_experts": 1},
+    "gemma4_text": {"enable_moe_block": True},
+}
+
+
+def moe_families():
+    def routed(kind):
+        fields = getattr(transformers.CONFIG_MAPPING[kind], "__dataclass_fields__", {})
+        return any(name.endswith("experts") for name in fields) and "text_config" not in fields
+
+    return sorted(filter(routed, MODEL_FOR_CAUSAL_LM_MAPPING_NAMES))
+
+
+def random_model(config, auto=transformers.AutoModelForCausalLM):
+    """In float32, with values that bfloat16 holds exactly."""
+    with torch.device("meta"):
+        size = sum(parameter.numel() for parameter in auto.from_config(config).parameters())
+    if size > 30e6:
+        raise ValueError(f"{size} parameters")
+    torch.manual_seed(0)
+    model = auto.from_config(config, dtype=torch.float32).eval().requires_grad_(False)
+    for name, tensor in model.state_dict().items():
+        if tensor.is_floating_point():
+            noise = torch.randn(tensor.shape)
+            matrix = tensor.ndim > 1 and "embed" not in name
+            tensor.copy_((noise * tensor.shape[-1] ** -0.5 if matrix else tensor + 0.2 * noise).bfloat16())
+    return model
+
+
+def tiny_config(kind):
+    family = transformers.CONFIG_MAPPING[kind]
+    return family(
+        **{key: value for key, value in _SIZES.items() if key in family.__dataclass_fields__} | _OWN.get(kind, {})
+    )
+
+
+def write_family(folder, kind, **save):
+    """Ids, and their logits in transformers."""
+    model, ids = (
+        random_model(tiny_config(kind)),
+        torch.randint(3, 128, (1, 40), generator=torch.Generator().manual_seed(0)),
+    )
+    logits = model(ids).logits
+    model.bfloat16().save_pretrained(folder, **save)
+    return ids, logits

@@ -1,0 +1,116 @@
+import json
+
+import pytest
+import torch
+import transformers
+
+import hybrid_moe
+from hybrid_moe import CheckpointError
+from hybrid_moe.cli import main
+from hybrid_moe.engine.scheduler import Request
+from tests.checkpoints import edit_json, edit_tensors, error, token_by_token, write_tokenizer
+from tests.models.families import moe_families, random_model, tiny_config, write_family
+
+EXACT = {"device": "cpu", "moe_backend": "torch"}
+PROMISED = "deepseek_v2 deepseek_v3 glm4_moe llama4_text minimax_m2 olmoe qwen2_moe qwen3_5_moe_text qwen3_next"
+
+
+def typical_error(found, expected):
+    """Of a token. In a random model, rounding tips the routing of a few."""
+    return ((found.cpu() - expected).norm(dim=-1) / expected.norm(dim=-1)).median()
+
+
+@pytest.mark.parametrize("family", moe_families())
+def test_every_moe_family_of_transformers_matches_or_is_refused(tmp_path, family):
+    try:
+        ids, expected = write_family(tmp_path, family)
+    except Exception as fault:
+        assert family not in PROMISED.split()
+        pytest.skip(f"the common tiny sizes do not suit it ({type(fault).__name__})")
+    try:
+        model = hybrid_moe.load(tmp_path, chunked_prefill_size=16, **EXACT)
+    except CheckpointError as refusal:
+        assert family not in PROMISED.split(), refusal
+        return
+    assert error(model(ids), expected) < 1e-4
+    assert error(token_by_token(model, ids[0], prompt=34), expected[0, 33:]) < 1e-4
+
+
+@pytest.mark.parametrize("settings", [{"device": "cpu"}, {"moe_backend": "triton", "num_gpu_experts": 3}], ids=str)
+def test_our_kernels_run_its_experts_and_scale_them_once(tmp_path, settings, caplog):
+    if "moe_backend" in settings:
+        pytest.importorskip("triton")
+    ids, expected = write_family(tmp_path, "deepseek_v3")
+    model = hybrid_moe.load(tmp_path, **settings)
+    assert typical_error(token_by_token(model, ids[0, :5], prompt=1), expected[0, :5]) < 0.03
+    assert "slower path" in caplog.text and model.stats()["layers"][1]["misses"] > 0
+    assert not [
+        name for name, _ in model._session.runner._model.named_parameters() if "proj" in name and "kv_b" not in name
+    ]
+
+
+@pytest.mark.parametrize(("family", "reused"), [("olmoe", [0, 30, 10]), ("qwen3_next", [0, 0, 0])])
+def test_a_shared_start_is_reused_only_where_that_is_safe(tmp_path, family, reused):
+    ids, expected = write_family(tmp_path, family)
+    scheduler, rows = hybrid_moe.load(tmp_path, **EXACT)._session.scheduler, []
+    prompts = [ids[0, :length].tolist() for length in (30, 40, 11)]
+    requests = [Request(prompt, 1, lambda logits: rows.append(logits.scores) or 0) for prompt in prompts]
+    scheduler.complete(requests)
+    assert error(torch.cat(rows), expected[0, [29, 39, 10]]) < 1e-4
+    assert [request.reused for request in requests] == reused
+
+
+@pytest.mark.parametrize(("whole", "text"), [("qwen3_5_moe", "qwen3_5_moe_text"), ("llama4", "llama4_text")])
+def test_a_decoder_beside_a_vision_tower_loads_alone(tmp_path, whole, text):
+    ids, expected = write_family(tmp_path, text)
+
+    def nest(tensors):
+        old = dict(tensors)
+        tensors.clear()
+        for name, tensor in old.items():
+            name = name.replace("model.language_model.", "model.")
+            inside = (
+                f"language_model.{name}" if whole == "llama4" else name.replace("model.", "model.language_model.", 1)
+            )
+            tensors[inside] = tensor
+        tensors["vision_model.patch.weight" if whole == "llama4" else "model.visual.patch.weight"] = torch.ones(2)
+
+    edit_tensors(tmp_path, nest)
+    path = tmp_path / "config.json"
+    path.write_text(json.dumps({"model_type": whole, "text_config": json.loads(path.read_text())}))
+    assert error(hybrid_moe.load(tmp_path, **EXACT)(ids), expected) < 1e-4
+
+
+@pytest.mark.parametrize(
+    "name", ["input_layernorm.weight", "self_attn.q_proj.weight", "mlp.gate.weight", "mlp.experts.7.up_proj.weight"]
+)
+def test_a_missing_tensor_is_named_and_never_left_random(tmp_path, name):
+    write_family(tmp_path, "olmoe")
+    edit_tensors(tmp_path, lambda tensors: tensors.pop(f"model.layers.2.{name}"))
+    with pytest.raises(CheckpointError, match=f"lacks .?model.layers.2.{name}"):
+        hybrid_moe.load(tmp_path)
+
+
+def test_a_config_can_name_no_code_to_run(tmp_path):
+    ids, expected = write_family(tmp_path, "olmoe")
+    (tmp_path / "evil.py").write_text("raise SystemExit")
+    names = dict.fromkeys(("attn_implementation", "_attn_implementation", "experts_implementation"), "someone/kernel")
+    edit_json(tmp_path / "config.json", auto_map={"AutoModelForCausalLM": "evil.Model"}, **names)
+    assert error(hybrid_moe.load(tmp_path, **EXACT)(ids), expected) < 1e-4
+
+
+def test_the_commands_work_on_it(tmp_path, capsys):
+    (config := tiny_config("qwen2_moe")).vocab_size, config.tie_word_embeddings = 260, True
+    (original := random_model(config)).bfloat16().save_pretrained(folder := tmp_path / "model")
+    write_tokenizer(folder)
+    (text := tmp_path / "text").write_text("Some words. " * 9)
+    for words in (
+        f"profile {folder} --text {text} --output {tmp_path}/p.json",
+        f"plan {folder} --profile {tmp_path}/p.json --gpu-memory 1G --ram-bandwidth 50 --gpu-bandwidth 500",
+        f"quantize {folder} --quantize int8 --quantize-dense int8 --quantize-group-size 32 --output {tmp_path}/small",
+        f"bench {tmp_path}/small --new-tokens 2 --prompt-tokens 5",
+    ):
+        assert main(words.split()) == 0
+    assert "upper bound" in capsys.readouterr().out
+    ids = transformers.AutoTokenizer.from_pretrained(folder)("Hello there", return_tensors="pt").input_ids
+    assert 1e-3 < typical_error(hybrid_moe.load(tmp_path / "small", **EXACT)(ids), original.float()(ids).logits) < 0.04
