@@ -53,6 +53,8 @@ class TritonBackend(Backend):
             for offset, piece in matrix.pieces(16 << 20):
                 weight[first + offset :][: piece.layout.outputs] = piece.floats().to(self.device)
             first += matrix.layout.outputs
+        if precise and bias is not None:
+            return lambda x: torch.mm(x, weight.T, out_dtype=torch.float32) + bias
         if precise:
             return lambda x: torch.mm(x, weight.T, out_dtype=torch.float32)
         return lambda x: torch.nn.functional.linear(x, weight, bias)
