@@ -1,7 +1,9 @@
 """Writes a checkpoint again as compressed-tensors, a shard at a time. It appears only once it is whole."""
 
+import fnmatch
 import functools
 import json
+import logging
 import shutil
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
@@ -14,6 +16,7 @@ from safetensors import SafetensorError
 from safetensors.torch import save_file
 from torch import Tensor
 from tqdm import tqdm
+from transformers.conversion_mapping import get_checkpoint_conversion_mapping
 
 from cpu_kernels import topology
 from cpu_kernels.layout import Format, ceil_div
@@ -22,6 +25,9 @@ from hybrid_moe.checkpoint.scheme import FLOATS
 from hybrid_moe.checkpoint.source import INDEX, SMALL_FILES
 from hybrid_moe.engine.survey import Survey
 from hybrid_moe.errors import CheckpointError, ConfigError, one_line, quoted, size
+from hybrid_moe.models.native import Native
+
+log = logging.getLogger(__name__)
 
 _SHARD_BYTES = 2 << 30
 
@@ -104,10 +110,16 @@ def _write_shards(items: list[_Item], folder: Path) -> None:
                     tensors |= made
                     bar.update(item.nbytes)
                 save_file(tensors, folder / file, {"format": "pt"})
+                (folder / file).chmod(folder.stat().st_mode & 0o666)  # the library makes it private
                 names, total = names | dict.fromkeys(tensors, file), total + sum(t.nbytes for t in tensors.values())
     finally:
         threads.shutdown(cancel_futures=True)
     (folder / INDEX).write_text(json.dumps({"metadata": {"total_size": total}, "weight_map": names}, indent=2))
+
+
+def _transformers_reads(kind: str, name: str) -> bool:
+    patterns = (pattern for step in get_checkpoint_conversion_mapping(kind) or [] for pattern in step.source_patterns)
+    return any(fnmatch.fnmatch(f"{name}.weight", f"*{pattern}") for pattern in patterns)
 
 
 def convert(model: Survey, target: Path, on_start: Callable[[], object]) -> int:
@@ -125,6 +137,9 @@ def convert(model: Survey, target: Path, on_start: Callable[[], object]) -> int:
     nbytes, free = sum(item.nbytes for item in items), shutil.disk_usage(target.parent).free
     if nbytes > free:
         raise ConfigError(f"The result needs {size(nbytes)}, and {target.parent} has {size(free)}. Free some.")
+    kind = model.raw["model_type"] if isinstance(model.design, Native) else model.design.skeleton.config.model_type
+    if not _transformers_reads(kind, experts[0].name):
+        log.warning("transformers reads this family's experts only as one tensor, so it will not load the result")
     source.download()
     try:
         partial.mkdir()

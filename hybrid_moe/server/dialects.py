@@ -68,19 +68,31 @@ def _typed(text: str, schema: Any) -> Any:
     return text
 
 
+def _tagged(name: str, text: str, key: str, end: str, padding: str, schemas: Schemas) -> list[Call]:
+    """Arguments that each begin with the pattern `key`. A value may hold `end`, unless a key follows that."""
+    properties, arguments = schemas.get(name, {}).get("properties"), {}
+    before, *parts = re.split(rf"(?:\A|{end})\s*{key}", text.rstrip().removesuffix(end))
+    if before.strip() or (parts and not text.rstrip().endswith(end)):
+        raise ValueError("not arguments")
+    for own, value in zip(parts[::2], parts[1::2], strict=True):
+        schema = properties.get(own) if isinstance(properties, dict) else None
+        arguments[own] = _typed(value.removeprefix(padding).removesuffix(padding), schema)
+    return [Call(name, arguments)]
+
+
 def _parse_xml(text: str, schemas: Schemas) -> list[Call]:
     if not (call := re.fullmatch(r"\s*<function=([^>\n]+)>(.*)</function>\s*", text, re.DOTALL)):
         raise ValueError("no function")
-    properties, arguments = schemas.get(call[1], {}).get("properties"), {}
-    parts = re.split(r"(?:\A|</parameter>)\s*<parameter=([^>\n]+)>", call[2])
-    for index in range(1, len(parts), 2):
-        key, value = parts[index : index + 2]
-        value = value.rstrip().removesuffix("</parameter>") if index == len(parts) - 2 else value
-        schema = properties.get(key) if isinstance(properties, dict) else None
-        arguments[key] = _typed(value.removeprefix("\n").removesuffix("\n"), schema)
-    return [Call(call[1], arguments)]
+    return _tagged(call[1], call[2], r"<parameter=([^>\n]+)>", "</parameter>", "\n", schemas)
 
 
+def _parse_glm(text: str, schemas: Schemas) -> list[Call]:
+    if not (call := re.fullmatch(r"\s*([^\s<]+)(.*)", text, re.DOTALL)):
+        raise ValueError("no function")
+    return _tagged(call[1], call[2], r"<arg_key>([^<]*)</arg_key>\s*<arg_value>", "</arg_value>", "", schemas)
+
+
+GLM = Dialect("<arg_key>", ("<tool_call>",), "</tool_call>", _parse_glm, "", "")
 QWEN_XML = Dialect("<function=", ("<tool_call>",), "</tool_call>", _parse_xml, "\n<function=", ">\n")
 QWEN_JSON = Dialect('"arguments"', ("<tool_call>",), "</tool_call>", _parse_json, '\n{"name": "', '", "arguments":')
 GRANITE = Dialect(
@@ -89,5 +101,5 @@ GRANITE = Dialect(
 
 
 def find_dialect(template: str) -> Dialect | None:
-    fits = (d for d in (GRANITE, QWEN_XML, QWEN_JSON) if d.openers[0] in template)
+    fits = (d for d in (GRANITE, GLM, QWEN_XML, QWEN_JSON) if d.openers[0] in template)
     return next((d for d in fits if d.sign in template.replace('\\"', '"')), None)

@@ -18,7 +18,8 @@ def test_the_result_is_what_quantizing_at_load_gives(run, tmp_path, monkeypatch,
     monkeypatch.setattr(converting, "_SHARD_BYTES", 100_000)
     write_checkpoint(source := tmp_path / "source", family, attention_bias=family != "mixtral")
     before = contents(source)
-    assert run("quantize", source, "--quantize", "int4", "--output", tmp_path / "small")[0] == 0
+    code, _, log = run("quantize", source, "--quantize", "int4", "--output", tmp_path / "small")
+    assert code == 0 and ("will not load" in log) == (family == "granitemoe")
     small, rounded = (
         hybrid_moe.load(tmp_path / "small", device="cpu"),
         hybrid_moe.load(source, device="cpu", quantize="int4"),

@@ -4,7 +4,7 @@ import random
 import pytest
 
 from hybrid_moe.server.conversation import Turn, _messages
-from hybrid_moe.server.dialects import GRANITE, QWEN_JSON, QWEN_XML, Call, find_dialect
+from hybrid_moe.server.dialects import GLM, GRANITE, QWEN_JSON, QWEN_XML, Call, find_dialect
 from hybrid_moe.server.markup import Splitter, StopFilter, Words
 
 TYPES = {
@@ -45,6 +45,9 @@ CASES = [
     ("text", QWEN_XML, XML,
      [Call("run", {"code": "  12 </parameter> </tool_call>\n", "n": 12, "note": None, "flags": [True]})]),
     ("text", QWEN_XML, "<tool_call>\n<function=stop>\n</function>\n</tool_call>\n", [Call("stop", {})]),
+    ("text", GLM, "<tool_call>run\n<arg_key>code</arg_key>\n<arg_value>1\n</arg_value><arg_key>n</arg_key><arg_value>1"
+     "</arg_value>\n</tool_call><tool_call>stop</tool_call>", [Call("run", {"code": "1\n", "n": 1}), Call("stop", {})]),
+    ("text", GLM, CUT := "<tool_call>run<arg_key>code</arg_key><arg_value>rm -r /tm", [Words("text", CUT)]),
 ]  # fmt: skip
 
 
@@ -79,7 +82,8 @@ def test_text_ends_where_a_stop_string_is_first_complete():
         ('<tool_call>{\\"name\\": n, \\"arguments\\": a}', QWEN_JSON),
         ('<tool_call><function=f> "arguments"', QWEN_XML),
         ("respond with <|tool_call|>", GRANITE),
-        ("<tool_call>name<arg_key>", None),
+        ("<tool_call>name<arg_key>", GLM),
+        ("[TOOL_CALLS]", None),
     ],
 )
 def test_the_template_tells_the_dialect(template, dialect):
