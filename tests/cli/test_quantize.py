@@ -42,7 +42,7 @@ def test_transformers_loads_the_result(run, tmp_path, family, flags):
         tmp_path / "small", dtype=torch.float32, output_loading_info=True
     )
     assert not any(report.values())
-    expected = reference_logits(theirs.float().requires_grad_(False), random_ids(30))
+    expected = reference_logits(theirs.requires_grad_(False), random_ids(30))
     assert error(hybrid_moe.load(tmp_path / "small", **EXACT)(random_ids(30)), expected) < 0.01
 
 
