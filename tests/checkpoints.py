@@ -94,7 +94,7 @@ def reference_logits(model, ids):
     margins, top_k = [], model.config.num_experts_per_tok
 
     def note(router, inputs):
-        ranked = (inputs[0].reshape(ids.numel(), -1) @ router.weight.T.float()).topk(top_k + 1).values
+        ranked = (inputs[0].reshape(ids.numel(), -1) @ router.weight.T).topk(top_k + 1).values
         margins.append(ranked[:, -2] - ranked[:, -1])
 
     routers = [m for m in model.modules() if getattr(m, "weight", ids).shape == (EXPERTS, model.config.hidden_size)]

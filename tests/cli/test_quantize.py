@@ -42,6 +42,7 @@ def test_transformers_loads_the_result(run, tmp_path, family, flags):
         tmp_path / "small", dtype=torch.float32, output_loading_info=True
     )
     assert not any(report.values())
+    torch.nn.Module.float(theirs)  # some releases leave a renamed router as it is stored
     expected = reference_logits(theirs.requires_grad_(False), random_ids(30))
     assert error(hybrid_moe.load(tmp_path / "small", **EXACT)(random_ids(30)), expected) < 0.01
 
