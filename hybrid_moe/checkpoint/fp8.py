@@ -1,4 +1,4 @@
-"""Reads FP8 with a scale for each block or each tensor, as float32, so that it can be converted."""
+"""Reads FP8 with a scale for each block, channel or tensor, as float32, so that it can be converted."""
 
 from typing import Any
 
@@ -10,20 +10,41 @@ from hybrid_moe.checkpoint.matrix import Matrix, float_matrix
 from hybrid_moe.checkpoint.scheme import FLOATS, Scheme, Tensors
 from hybrid_moe.checkpoint.shards import derived
 
+_ALL = 1 << 30
+
+
+def _block(weights: dict[str, Any]) -> Any:
+    """Of a compressed-tensors group, if it is FP8 that is read here."""
+    blocks = {"tensor": (_ALL, _ALL), "channel": (1, _ALL), "block": weights.get("block_structure")}
+    fp8 = weights.get("type") == "float" and weights.get("num_bits", 8) == 8 and weights.get("symmetric", True)
+    return blocks.get(weights.get("strategy") or "tensor") if fp8 else None
+
+
+def fp8_block(method: str, config: dict[str, Any]) -> tuple[int, int] | None:
+    """The outputs and inputs that share a scale, if all that is quantized is FP8 of one kind."""
+    if method == "compressed-tensors" and not config.get("transform_config"):
+        blocks = [_block(group.get("weights") or {}) for group in config["config_groups"].values()]
+    else:
+        blocks = [config.get("weight_block_size") or (_ALL, _ALL)] * (method == "fp8")
+    if not blocks or not blocks[0] or blocks.count(blocks[0]) < len(blocks):
+        return None
+    height, width = map(int, blocks[0])
+    if min(height, width) < 1:
+        raise ValueError(f"blocks of {height} by {width}")
+    return height, width
+
 
 class Fp8(Scheme):
-    def __init__(self, config: dict[str, Any]) -> None:
-        self._block = tuple(int(size) for size in config.get("weight_block_size") or ())
-        if len(self._block) not in (0, 2) or min(self._block, default=1) < 1:
-            raise ValueError(f"weight_block_size is {self._block}")
+    def __init__(self, block: tuple[int, int]) -> None:
+        self._block = block
 
     def matrix(self, found: Tensors, module: str, outputs: int, inputs: int, biased: bool) -> Matrix | None:
         if found.dtype(f"{module}.weight") in FLOATS:
             return None
         values = found.take(f"{module}.weight", (outputs, inputs), ["float8_e4m3fn"])
-        height, width = self._block or (outputs, inputs)  # the last block may be partial
+        height, width = self._block  # the last block may be partial
         grid = ceil_div(outputs, height), ceil_div(inputs, width)
-        name = f"{module}.weight_scale" + "_inv" * (bool(self._block) or not found.has(f"{module}.weight_scale"))
+        name = f"{module}.weight_scale" + "_inv" * (not found.has(f"{module}.weight_scale"))
         scales = found.take(name, grid, [*FLOATS, "uint8", "float8_e8m0fnu"])  # despite its name, a multiplier
         found.skip(f"{module}.input_scale", f"{module}.activation_scale")
 

@@ -6,7 +6,7 @@ import logging
 import os
 from pathlib import Path
 
-from hybrid_moe.cli.arguments import add_settings, settings
+from hybrid_moe.cli.arguments import add_settings, settings, writable
 from hybrid_moe.config import whole_number
 from hybrid_moe.errors import ConfigError, one_line, size
 
@@ -41,7 +41,7 @@ def _read(name: str, characters: int) -> str:
 
 def _outputs(name: str, force: bool) -> tuple[Path, Path]:
     data = Path(os.path.expanduser(name))
-    if data.is_dir() or data.suffix.lower() == ".png" or not os.access(data.parent / ".", os.W_OK):
+    if data.is_dir() or data.suffix.lower() == ".png" or not writable(data.parent):
         raise ConfigError(f"Cannot write {name}. Give --output a name such as profile.json, in a writable folder.")
     paths = data, data.with_suffix(".png")
     if not force and (taken := [path for path in paths if path.exists()]):
@@ -61,6 +61,8 @@ def run(arguments: argparse.Namespace) -> None:
         raise ConfigError("The text is missing. Give one or more files, as in --text notes.txt.")
     texts = [_read(name, _CHARACTERS_A_TOKEN * limit) for name in arguments.text]
     output, picture = _outputs(arguments.output or config.profile or "profile.json", arguments.force)
+    if output.exists() and any(output.samefile(os.path.expanduser(name)) for name in arguments.text):
+        raise ConfigError(f"{output} is one of the texts. Give another --output.")
     from hybrid_moe.cli.pictures import profile_png
     from hybrid_moe.engine import profile_file, profiling
     from hybrid_moe.engine.loading import open_survey

@@ -5,7 +5,7 @@ import os
 import signal
 from pathlib import Path
 
-from hybrid_moe.cli.arguments import add_settings, settings
+from hybrid_moe.cli.arguments import add_settings, settings, writable
 from hybrid_moe.errors import ConfigError, size
 
 _SETTINGS = "model", "quantize", "quantize_dense", "quantize_group_size"
@@ -23,7 +23,7 @@ def run(arguments: argparse.Namespace) -> None:
     target = Path(os.path.expanduser(arguments.output)).resolve()
     if target.exists() and (not target.is_dir() or any(target.iterdir())):
         raise ConfigError(f"{target} exists. Give --output a new folder.")
-    if not os.access(target.parent / ".", os.W_OK):
+    if not writable(target.parent):
         raise ConfigError(f"Cannot write in {target.parent}. Give --output a place in a writable folder.")
     from hybrid_moe.engine.converting import convert
     from hybrid_moe.engine.survey import survey

@@ -18,6 +18,7 @@ from hybrid_moe.server.grammar import Constrained, Vocabulary
 from hybrid_moe.server.markup import Splitter
 
 _CHARACTERS_A_TOKEN = 32  # far above any real text, so that a huge prompt is refused without tokenizing it
+_MOST_ECHOED = 1 << 19  # all are put into words at once, while other answers wait
 _PLAIN = Rendered("", "text", None, "", continues=True)
 
 Event = dict[str, Any]
@@ -104,6 +105,9 @@ class Model:
             raise ApiError(f"Prompts times n may be {MAX_CHOICES} at most. Split the request.", "n")
         if (longest := max(map(len, prompts))) > self.session.runner.context:
             raise self._too_long(f"{longest} tokens", param)
+        scored = sum(map(len, prompts)) * wishes.n * (1 + (wishes.top_logprobs or 0))
+        if wishes.score_prompt and wishes.top_logprobs is not None and scored > _MOST_ECHOED:
+            raise ApiError(f"An echo may hold {_MOST_ECHOED} log probabilities at most. Split the request.", "echo")
         matcher = None if wishes.schema is None else self.vocabulary.matcher(wishes.schema, wishes.schema_param)
         if matcher and form.state == "reasoning" and END_THINK not in self.vocabulary.added:
             raise ApiError(f"This model's {END_THINK} is not one token, so turn reasoning off.", wishes.schema_param)

@@ -70,6 +70,8 @@ def test_a_profile_is_not_overwritten_and_knows_its_model(run, tiny, folder, tex
         ("text".encode("utf-16-le"), "", "not UTF-8"),
         (b"a", "", "only one token"),
         (b"text", "--output absent/p.json", "writable folder"),
+        (b"text", "--output text.txt/p.json", "writable folder"),
+        (b"text", "--output text.txt --force", "one of the texts"),
         (b"text", "--text absent.txt", "Cannot read the text"),
     ],
 )

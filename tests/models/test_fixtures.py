@@ -46,7 +46,9 @@ def test_all_others_are_refused_and_never_run_wrong(fixtures):
             hybrid_moe.load(fixtures / name)
 
 
-@pytest.mark.parametrize("name", ["qwen3_moe_fp8_block", "deepseek_v3_fp8_block"])
+@pytest.mark.parametrize(
+    "name", ["deepseek_v3_fp8_block", *(f"qwen3_moe_fp8_{s}" for s in ("block", "dynamic", "static"))]
+)
 def test_fp8_runs_once_it_is_converted(fixtures, tmp_path, name):
     assert (
         main(["quantize", str(fixtures / name), "--quantize=int8", "--quantize-group-size=32", f"--output={tmp_path}"])

@@ -52,6 +52,7 @@ def until(condition):
         (TEXT, {"prompt": ""}, 400, "prompt: The prompt is empty"),
         (TEXT, {"prompt": [1, 260]}, 400, "no token 260"),
         (TEXT, {"prompt": ["a"] * 9, "n": 8}, 400, "64 at most"),
+        (TEXT, {"prompt": "a" * 500, "n": 64, "echo": True, "logprobs": 20}, 400, "echo: "),
         ("/v1/responses", {"input": "a", "previous_response_id": "r"}, 400, "previous_response_id"),
         ("/v1/embeddings", {}, 404, "/v1/chat/completions"),
         (CHAT, None, 405, "POST"),

@@ -35,7 +35,10 @@ class Skeleton(NamedTuple):
 
 
 def _refusal(kind: str, why: str) -> CheckpointError:
-    return CheckpointError(f"The model_type {quoted(kind)} is an MoE family that hybrid-moe does not run: {why}.")
+    return CheckpointError(
+        f"The model_type {quoted(kind)} is an MoE family that hybrid-moe does not run: {why}. Use another family, such "
+        "as Qwen, GLM or DeepSeek-V3."
+    )
 
 
 def _text_config(raw: dict[str, Any]) -> Any:
@@ -45,7 +48,7 @@ def _text_config(raw: dict[str, Any]) -> Any:
         given = given["text_config"]
     given["model_type"] = _TWINS.get(given["model_type"], given["model_type"])
     if given["model_type"] not in CONFIG_MAPPING:
-        raise _refusal(raw["model_type"], "transformers does not know it. Upgrade transformers")
+        raise _refusal(raw["model_type"], "transformers does not know it, unless a newer release does")
     # A config may name kernels to fetch from the Hub.
     for section in (given, *(value for value in given.values() if isinstance(value, dict))):
         for key in [key for key in section if key.endswith("_implementation") or key in _UNUSED]:
