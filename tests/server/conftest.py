@@ -4,16 +4,21 @@ import threading
 import urllib.error
 import urllib.request
 
-import anthropic
-import openai
 import pytest
 import transformers
-from aiohttp import web
 
 import hybrid_moe
-from hybrid_moe.server.app import Server
-from hybrid_moe.server.jobs import Model
 from tests.checkpoints import write_checkpoint
+
+try:
+    import anthropic
+    import openai
+    from aiohttp import web
+
+    from hybrid_moe.server.app import Server
+    from hybrid_moe.server.jobs import Model
+except ModuleNotFoundError as absent:
+    pytest.skip(f"the server's tests need {absent.name}", allow_module_level=True)
 
 TEMPLATE = """\
 {% for tool in tools or [] %}Call {{ tool.function.name }} as <tool_call>{"name": .., "arguments": ..}
