@@ -36,7 +36,7 @@ def suggest(word: str, choices: Iterable[str]) -> str:
     return f"Did you mean {close[0]}?" if close else f"Choose from {', '.join(choices)}."
 
 
-def one_line(error: BaseException) -> str:
+def one_line(error: BaseException | str) -> str:
     """What a library said, to quote inside our own message."""
     return (
         " ".join("".join(c if c.isprintable() else " " for c in str(error)[:400]).split()).rstrip(".")

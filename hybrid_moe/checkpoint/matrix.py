@@ -36,15 +36,12 @@ class Matrix:
         values, scales = self.values.rows(first, count), self.scales and self.scales.rows(first, count)
         return replace(self, stored=replace(self.stored, outputs=values.shape[0]), values=values, scales=scales)
 
-    def resident(self) -> "Matrix":
-        return replace(self, values=self.values.resident(), scales=self.scales and self.scales.resident())
-
     def pieces(self, nbytes: int = _PIECE_BYTES) -> Iterator[tuple[int, "Matrix"]]:
         step = max(BLOCK, nbytes // self.values.row_bytes // BLOCK * BLOCK)
         if step >= self.stored.outputs:
             yield 0, self
             return
-        whole = self.resident()
+        whole = replace(self, values=self.values.resident(), scales=self.scales and self.scales.resident())
         for first in range(0, self.stored.outputs, step):
             yield first, whole.rows(first, step)
 

@@ -84,7 +84,7 @@ class Entry:
         return torch.from_numpy(self.read()).view(getattr(torch, self.dtype)).view(self.shape)
 
     def resident(self) -> "Entry":
-        """To read in parts, or twice. One that is derived would be computed again each time."""
+        """To read in parts. One that is derived would be computed again for each."""
         return in_memory(self.tensor()) if isinstance(self.store, _Derived) else self
 
 

@@ -29,13 +29,13 @@ def _ranges(numbers: Sequence[int]) -> str:
 
 def run(arguments: argparse.Namespace) -> None:
     config, ram = settings(arguments), byte_size("ram", arguments.ram)
-    bandwidths = (_bandwidth(key, getattr(arguments, key)) for key in ("ram_bandwidth", "gpu_bandwidth"))
-    described = ram if isinstance(ram, int) else None, next(bandwidths), next(bandwidths)
+    ram_rate, gpu_rate = (_bandwidth(key, getattr(arguments, key)) for key in ("ram_bandwidth", "gpu_bandwidth"))
     from hybrid_moe.engine.planning import Machine, outlook
     from hybrid_moe.engine.survey import survey
 
     model = survey(config)
-    found = outlook(config, model, Machine(*described, arguments.measure_again))
+    machine = Machine(ram if isinstance(ram, int) else None, ram_rate, gpu_rate, arguments.measure_again)
+    found = outlook(config, model, machine)
     print("It fits.", *found.placement, sep="\n")
     if found.gpu:
         print(f"\n{'Layers':<8} {'GPU':>4} {'CPU':>4}  GPU experts")

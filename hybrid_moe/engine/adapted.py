@@ -118,7 +118,7 @@ class AdaptedRunner(Runner):
             out = self._model(
                 torch.tensor([ids], device=self.device), use_cache=True, **{self._cache_name: cache}, **extras
             )
-        self._cache, self.tokens = out["cache" if "cache" in out else "past_key_values"], held[:start] + ids
+        self._cache, self.tokens = out[self._cache_name], held[:start] + ids
         return out.logits[0, out.logits.shape[1] - piece.scored :].float()
 
     def _step(self, pieces: Sequence[Piece]) -> list[Logits]:

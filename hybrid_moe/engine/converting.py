@@ -7,6 +7,7 @@ import logging
 import shutil
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -22,6 +23,7 @@ from cpu_kernels import topology
 from cpu_kernels.layout import Format, ceil_div
 from hybrid_moe.checkpoint.matrix import Matrix
 from hybrid_moe.checkpoint.scheme import FLOATS
+from hybrid_moe.checkpoint.shards import in_memory
 from hybrid_moe.checkpoint.source import INDEX, SMALL_FILES
 from hybrid_moe.engine.survey import Survey
 from hybrid_moe.errors import CheckpointError, ConfigError, one_line, quoted, size
@@ -40,9 +42,9 @@ class _Item(NamedTuple):
 def _quantized(matrix: Matrix) -> dict[str, Tensor]:
     parts, (outputs, inputs) = [], (matrix.stored.outputs, matrix.stored.inputs)
     for _, piece in matrix.pieces(16 << 20):
-        if not (piece := piece.resident()).floats().isfinite().all():
+        if not (floats := piece.floats()).isfinite().all():
             raise matrix.not_finite()
-        parts.append(piece.read())
+        parts.append(replace(piece, values=in_memory(floats)).read())
     codes, scales = (torch.from_numpy(np.concatenate(pieces)) for pieces in zip(*parts, strict=True))
     return {
         f"{matrix.name}.weight_packed": codes.view(torch.int32)[

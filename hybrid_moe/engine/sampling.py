@@ -7,6 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from cpu_kernels.layout import ceil_div
 from hybrid_moe.errors import HybridMoeError
 
 _BLOCK = 256
@@ -21,7 +22,7 @@ class Logits(NamedTuple):
     """One token's, in RAM."""
 
     scores: Tensor  # float32 [1, vocabulary]
-    peaks: Tensor | None = None  # see `block_peaks`. With them, sampling reads only a few blocks
+    peaks: Tensor | None = None  # see `block_peaks`. Sampling finds them itself if the GPU has not
 
 
 def block_peaks(scores: Tensor) -> Tensor:
@@ -47,9 +48,11 @@ class Sampler:
     def _candidates(self, logits: Logits) -> np.ndarray:
         scores = logits.scores.numpy()[0]
         count = 1 if self.temperature == 0 else self.top_k or len(scores)
-        if logits.peaks is None or count >= logits.peaks.shape[1]:
+        if count >= ceil_div(len(scores), _BLOCK):
             return _best(scores, count)
-        near = (_best(logits.peaks.numpy()[0], count)[:, None] * _BLOCK + np.arange(_BLOCK)).ravel()
+        starts = np.arange(0, len(scores), _BLOCK)
+        peaks = np.maximum.reduceat(scores, starts) if logits.peaks is None else logits.peaks.numpy()[0]
+        near = (starts[_best(peaks, count), None] + np.arange(_BLOCK)).ravel()
         near = near[near < len(scores)]
         return near[_best(scores[near], count)]
 

@@ -4,7 +4,7 @@ import functools
 import itertools
 import math
 from collections.abc import Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import NamedTuple
 
 from hybrid_moe.config import Config, Share
@@ -106,7 +106,7 @@ def _in_ram(needs: Needs, on_gpu: Mapping[int, Share]) -> int:
     return sum(layer.experts * layer.expert_bytes for layer in needs.layers.values()) - _bytes(needs, on_gpu)
 
 
-def _plan(config: Config, needs: Needs, on_gpu: Mapping[int, tuple[int, ...]], cache: int, chunk: int) -> Plan:
+def make_plan(config: Config, needs: Needs, on_gpu: Mapping[int, tuple[int, ...]], cache: int, chunk: int) -> Plan:
     context = config.max_context if isinstance(config.max_context, int) else min(cache, needs.context_limit)
     return Plan(on_gpu, context, cache, chunk, _bytes(needs, on_gpu), _in_ram(needs, on_gpu))
 
@@ -152,13 +152,9 @@ def plan_for_gpu(config: Config, needs: Needs, free: int, ram: int) -> Plan:
             f"num_gpu_experts: the experts asked for need {size(asked)} of GPU memory, but {size(room)} is left after "
             f"dense weights and the KV cache. Use {fit} or fewer a layer, auto, or a lower --max-context." + enough
         )
-    plan = _plan(config, needs, _fill(needs, shares, room - asked), cache, chunk)
+    plan = make_plan(config, needs, _fill(needs, shares, room - asked), cache, chunk)
     _check_ram(config, plan.cpu_experts + needs.embedding + chunk * needs.scratch_per_token, ram, "more GPU experts")
     return plan
-
-
-def replace_experts(needs: Needs, plan: Plan, on_gpu: Mapping[int, tuple[int, ...]]) -> Plan:
-    return replace(plan, on_gpu=on_gpu, gpu_experts=_bytes(needs, on_gpu), cpu_experts=_in_ram(needs, on_gpu))
 
 
 def plan_for_cpu(config: Config, needs: Needs, ram: int, stand_in: bool) -> Plan:
@@ -172,4 +168,4 @@ def plan_for_cpu(config: Config, needs: Needs, ram: int, stand_in: bool) -> Plan
     _check_ram(
         config, weights + cache * needs.kv_per_token + chunk * needs.scratch_per_token, ram, "a lower --max-context"
     )
-    return _plan(config, needs, on_gpu, cache, chunk)
+    return make_plan(config, needs, on_gpu, cache, chunk)

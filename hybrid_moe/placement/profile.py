@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from hybrid_moe.config import Config
-from hybrid_moe.placement.budget import Layer, Needs, Plan, replace_experts
+from hybrid_moe.placement.budget import Layer, Needs, Plan, make_plan
 
 Picks = Mapping[int, np.ndarray]  # by layer: how often each expert was picked
 
@@ -45,7 +45,7 @@ def follow(profile: Profile | None, config: Config, needs: Needs, plan: Plan) ->
     for group in [*counted, sorted(on_gpu.keys() - own)]:
         room = sum(len(on_gpu[layer]) * needs.layers[layer].expert_bytes for layer in group)
         on_gpu |= spend({layer: profile.picks[layer] for layer in group}, needs.layers, room)
-    return replace_experts(needs, plan, on_gpu)
+    return make_plan(config, needs, on_gpu, plan.cache, plan.chunk)
 
 
 def hit_rate(picks: Picks, on_gpu: Mapping[int, Collection[int]]) -> float:

@@ -39,8 +39,9 @@ def check_depth(value: Any, param: str | None) -> None:
     for _ in range(MAX_DEPTH):
         nested = (item.values() if isinstance(item, dict) else item for item in level if isinstance(item, dict | list))
         level = [child for children in nested for child in children if isinstance(child, dict | list)]
-    if level:
-        raise ApiError(f"JSON may be nested {MAX_DEPTH} levels deep at most. Flatten it.", param)
+        if not level:
+            return
+    raise ApiError(f"JSON may be nested {MAX_DEPTH} levels deep at most. Flatten it.", param)
 
 
 def read(kind: type[F], body: bytes) -> F:
@@ -57,8 +58,7 @@ def read(kind: type[F], body: bytes) -> F:
     except ValidationError as error:
         first = error.errors(include_url=False)[0]
         found = "" if first["type"] == "missing" else f", and this is {quoted(first['input'])}"
-        message = first["msg"].removeprefix("Value error, ")
-        raise ApiError(f"{one_line(ValueError(message))}{found}.", ".".join(map(str, first["loc"]))[:200]) from None
+        raise ApiError(f"{one_line(first['msg'])}{found}.", ".".join(map(str, first["loc"]))[:200]) from None
 
 
 def text_as(wrap: Any) -> BeforeValidator:

@@ -72,7 +72,7 @@ class Constrained:
             raise NotFiniteError
         allowed = np.frombuffer(self._matcher.compute_logit_bias(), np.uint8)[: len(scores)] > 0
         if self._matcher.is_error() or not allowed.any():
-            raise ConfigError(f"The schema cannot be enforced: {one_line(ValueError(self._matcher.get_error()))}.")
+            raise ConfigError(f"The schema cannot be enforced: {one_line(self._matcher.get_error())}.")
         allowed[self._exits] = True
         token = self._sample(Logits(torch.from_numpy(np.where(allowed, scores, -np.inf))[None]))
         self._free, self._exits = token in self._exits, []
