@@ -50,15 +50,20 @@ def lru(held: np.ndarray, prompt: Tokens, decode: Tokens, layers: int) -> Iterat
 
 
 def ours(held: np.ndarray, prompt: Tokens, decode: Tokens, layers: int) -> Iterator[np.ndarray]:
-    policy = CachePolicy(held, _COPY / _MISS)
+    policy, held = CachePolicy(len(held)), held.copy()
+
+    def swap(cost: float, most: int) -> None:
+        wanted, spare = policy.advise(held, np.zeros_like(held), cost, most)
+        held[wanted], held[spare[: len(wanted)]] = True, False
+
     for picks in prompt:
         policy.observe(picks)
-    policy.swap(len(held), free=True)
+    swap(0, len(held))
     for picks in decode:
-        yield policy.held.copy()
-        seconds = layers * _LAYER_SECONDS + _MISS * np.count_nonzero(~policy.held[picks])
+        yield held.copy()
+        seconds = layers * _LAYER_SECONDS + _MISS * np.count_nonzero(~held[picks])
         policy.observe(picks)
-        policy.swap(int(seconds / (_LINK - _COPY)))  # as many as the link carries within a token
+        swap(_COPY / _MISS, int(seconds / (_LINK - _COPY)))  # as many as the link carries within a token
 
 
 def optimum(held: np.ndarray, prompt: Tokens, decode: Tokens, layers: int) -> Iterator[np.ndarray]:

@@ -20,7 +20,6 @@ from hybrid_moe.checkpoint.shards import in_memory
 from hybrid_moe.config import read_config
 from hybrid_moe.moe import reference
 from hybrid_moe.moe.hardware import choose_hardware
-from hybrid_moe.moe.split import Split
 from hybrid_moe.moe.start import start_backend
 
 FORM, LAYER, TOKENS = Format("int4", 128), 12, 256
@@ -56,7 +55,8 @@ def check(path: Path) -> None:
         x.float(), ids, weights, lambda e: [m.floats() for m in vars(experts[e]).values()]
     )
     for count in (0, 1, 16, 32) if hardware.gpu else (0,):
-        backend, layer = start_backend(hardware, pool, "bfloat16"), Split(pool, hardware.device, experts, range(count))
+        backend = start_backend(hardware, pool, "bfloat16")
+        layer = backend.fixed(experts, range(count))
         load_all(layer.loaders(experts), 1)
         backend.prepare([layer], ids.shape[1], len(x))
         for rows in (1, 16, len(x)):

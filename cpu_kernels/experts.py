@@ -34,7 +34,7 @@ from cpu_kernels.matmul import (
 )
 from cpu_kernels.memory import allocate, prefer_node
 from cpu_kernels.pool import Pool, Stage
-from cpu_kernels.scheduler import expect, following
+from cpu_kernels.scheduler import expect, first_task, following
 from cpu_kernels.tiles import TILE_ROWS
 
 # Totals over all runs, and the last run's span on the monotonic clock.
@@ -46,9 +46,7 @@ _JOB, _job_at = record(
     "input layer successor unit_count top_k tokens ids weights out "
     "encoded tiled counts order units sources places inner results"
 )
-_LAYER, _layer_at = record(
-    "up down experts homes forecast stats picks up_slices down_slices down_panels down_tasks workers"
-)
+_LAYER, _layer_at = record("up down experts homes forecast stats picks up_slices down_slices down_panels down_tasks")
 _UNIT_BYTES, _SLICE_BYTES = _UNIT.itemsize, _SLICE.itemsize
 _COMBINE_COLUMNS = 512
 _CACHED_BYTES = 8 << 20  # of results: more would only push the weights out of the caches
@@ -143,7 +141,7 @@ def _foresee_down(arguments: int, rank: int, scratch: int) -> int:
     job = _job_at(arguments)
     layer = _layer_at(job.layer)
     index, number, where = _locate(
-        layer.down_slices, job.unit_count, rank * job.unit_count * layer.down_tasks // layer.workers
+        layer.down_slices, job.unit_count, first_task(scratch, rank, job.unit_count * layer.down_tasks)
     )
     part = _slice_at(where)
     origin = part.origin + _unit_at(job.units + index * _UNIT_BYTES).place * part.stride
@@ -165,7 +163,7 @@ def _foresee_successor(arguments: int, rank: int, scratch: int) -> int:
         units += places[units] >= 0
     if units:
         up = matrix_at(layer.up)
-        index, block, where = _locate(layer.up_slices, units, rank * units * up.panels // layer.workers)
+        index, block, where = _locate(layer.up_slices, units, first_task(scratch, rank, units * up.panels))
         part = _slice_at(where)
         size = 2 * up.panel_bytes
         expect(scratch, part.origin + places[index] * part.stride + block * size, (part.end - block) * size)
@@ -284,10 +282,10 @@ class Experts:
         # For each team, its memory [held, bytes], and each run of an expert's packed bytes with where it lies there.
         self.slices: list[tuple[np.ndarray, list[tuple[slice, slice]]]] = []
         self._tables = np.zeros((2, len(pool.teams)), _SLICE)
-        ranks = [team.first_rank for team in pool.teams] + [pool.threads]
+        ranks = [team.first_rank for team in pool.teams] + [pool.most_threads]
         for index, bounds in enumerate(pairwise(ranks)):
             ups, downs = (
-                [round(n * rank / pool.threads) for rank in bounds] for n in (layout.up.panels, self._down_tasks)
+                [round(n * rank / pool.most_threads) for rank in bounds] for n in (layout.up.panels, self._down_tasks)
             )
             up = slice(*(2 * panel * layout.up.panel_bytes for panel in ups))
             panels = (min(task * self._down_panels, layout.down.panels) for task in downs)
@@ -310,9 +308,7 @@ class Experts:
             "down_slices": self._tables[1],
         }
         sizes = {"experts": len(self.homes), "down_panels": self._down_panels, "down_tasks": self._down_tasks}
-        return filled(
-            _LAYER, workers=self.pool.threads, **sizes, **{name: array.ctypes.data for name, array in arrays.items()}
-        )
+        return filled(_LAYER, **sizes, **{name: array.ctypes.data for name, array in arrays.items()})
 
     def store(self, expert: int, packed: np.ndarray) -> None:
         for memory, runs in self.slices:

@@ -86,8 +86,8 @@ class Pool:
     def __init__(
         self, threads: int, isa: Isa, caller_works: bool = True, nodes: int = 1, state: np.ndarray | None = None
     ) -> None:
-        self.threads, self.isa, self.caller_works = threads, isa, caller_works
-        self.teams, places = _assign(threads, nodes, caller_works)
+        self.most_threads, self.isa, self.caller_works = threads, isa, caller_works
+        self.teams = _assign(threads, nodes, caller_works)[0]
         self.workspace = Workspace()
         self.state = allocate(STATE_BYTES) if state is None else state
         self._recorded: list[Stage] | None = None
@@ -95,6 +95,16 @@ class Pool:
         self._scratch = allocate(threads * scheduler.SCRATCH_BYTES)
         self._done = self.state[scheduler.DONE :][:8].view(np.int64)
         self._job: Job | None = None
+        self._start(threads)
+
+    def resize(self, threads: int) -> None:
+        """To at most as many as at first, between jobs. Jobs and the experts' memory stay valid."""
+        self.close()
+        self._start(min(threads, self.most_threads))
+
+    def _start(self, threads: int) -> None:
+        self.threads, caller_works = threads, self.caller_works
+        places = _assign(threads, min(threads, len(self.teams)), caller_works)[1]
         # Spin through the gaps between the layers and tokens of a request; a GPU leaves longer ones.
         spin_ns = 2_000_000 if caller_works else 30_000_000
         settings = self.state[: scheduler.SETTINGS.itemsize].view(scheduler.SETTINGS)

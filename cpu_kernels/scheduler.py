@@ -53,6 +53,12 @@ def expect(scratch: int, address: int, nbytes: int) -> None:
 
 
 @helper
+def first_task(scratch: int, rank: int, tasks: int) -> int:
+    """For `foresee`: where this worker's share of a stage would start."""
+    return rank * tasks // int64s(scratch)[4]
+
+
+@helper
 def _pass_time(scratch: int) -> None:
     start = int64s(scratch)[2]
     if start < int64s(scratch)[3]:
@@ -122,6 +128,7 @@ def _work(pool: int, rank: int, scratch: int, steal: bool) -> bool:
         if not (finished or steal):
             break
     if finished and stage_at(address).foresee:  # before the claims are given up, since then the job may be freed
+        int64s(scratch)[4] = workers
         call3(stage_at(address).foresee, stage_at(address).arguments, rank, scratch)
     if finished and fetch_add(pool + REMAINING, -finished) == finished:
         _open(pool, address + _STAGE_BYTES, scratch)

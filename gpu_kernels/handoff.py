@@ -169,6 +169,20 @@ def collect(
     _collect[tokens, triton.cdiv(hidden, block)](*arguments, **chain(out.device))
 
 
+@triton.jit
+def _post_misses(ids: tl.tensor, table: tl.tensor, out: tl.tensor, TOP_K: tl.constexpr, CHAINED: tl.constexpr) -> None:
+    await_inputs(CHAINED)
+    at = tl.arange(0, triton.next_power_of_2(TOP_K))
+    experts = tl.load(ids + at, mask=at < TOP_K, other=-1)
+    missed = tl.load(table + experts, mask=experts >= 0, other=0) < 0
+    tl.store(out + at, tl.where(missed, experts, -1), mask=at < TOP_K)
+
+
+def post_misses(ids: Tensor, table: Tensor, out: Tensor) -> None:
+    """Write one token's ids to pinned memory, with -1 for experts that have a slot."""
+    _post_misses[(1,)](ids, table, out, ids.numel(), num_warps=1, **chain(ids.device))
+
+
 @triton.jit(do_not_specialize=["count"])
 def _copy(source: tl.tensor, out: tl.tensor, count: tl.tensor) -> None:
     at = tl.program_id(0) * 1024 + tl.arange(0, 1024)

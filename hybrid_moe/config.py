@@ -1,7 +1,9 @@
 """YAML, keywords and flags become one frozen config. All three go through the same parsers, as text or as values."""
 
+import contextlib
 import dataclasses
 import itertools
+import math
 import operator
 import os
 import re
@@ -35,13 +37,27 @@ def whole_number(low: int, high: int, *words: str) -> Parser:
             return _word(value)
         typed = isinstance(value, str) and re.fullmatch(r"\s*\+?\d(_?\d){0,19}\s*", value)
         if typed or (hasattr(value, "__index__") and not isinstance(value, bool)):
-            number = int(value) if typed else operator.index(value)
-            if low <= number <= high:
-                return number
+            found = int(value) if typed else operator.index(value)
+            if low <= found <= high:
+                return found
         others = "".join(f", or {word}" for word in words)
         raise ConfigError(f"{key}: {quoted(value)} is not allowed. Use a whole number from {low} to {high}{others}.")
 
     return parse
+
+
+def number(low: float, high: float) -> Parser:
+    def parse(key: str, value: Any) -> float:
+        with contextlib.suppress(TypeError, ValueError, OverflowError):
+            if not isinstance(value, bool) and low <= float(value) <= high:
+                return float(value)
+        raise ConfigError(f"{key}: {quoted(value)} is not allowed. Use a number from {low} to {high}.")
+
+    return parse
+
+
+def _share_of_one(key: str, value: Any) -> float | str:
+    return "auto" if _word(value) == "auto" else number(0, 1)(key, value)
 
 
 def choice(*words: str) -> Parser:
@@ -133,7 +149,12 @@ class Config:
     gpu_memory: int | str = _setting("auto", byte_size, "a budget such as 12GiB, or auto for what is free")
     num_gpu_experts: int | str = _setting("auto", _count, "experts a layer on the GPU: a number, auto or all")
     layers: Mapping[int, Share] = _setting({}, _layers, "exceptions, as YAML: '{0-3: {num_gpu_experts: all}}'")
-    placement: str = _setting("auto", choice("auto", "static", "profile"), "which experts: auto, static or profile")
+    placement: str = _setting(
+        "auto", choice("auto", "adaptive", "static", "profile"), "which experts: auto, adaptive, static or profile"
+    )
+    miss_share: float | str = _setting(
+        "auto", _share_of_one, "of a step's misses that the GPU fetches: 0 to 1, or auto"
+    )
     profile: str = _setting("", _path("a file's path"), "a file from `hybrid-moe profile`, or SGLang's expert map")
     device: str = _setting("auto", choice("auto", "cuda", "cpu"), "auto, cuda, or cpu to leave the GPU unused")
     cpu_threads: int | str = _setting("auto", whole_number(1, 1024, "auto"), "CPU workers: a number or auto")
@@ -223,3 +244,18 @@ def read_config(file: str | os.PathLike[str] | None = None, /, **settings: Any) 
     given = canonical_keys({key: value for key, value in settings.items() if value is not None}, SETTINGS, "")
     merged = ({} if file is None else _read(Path(file))) | given
     return Config(**{key: SETTINGS[key]["parse"](key, value) for key, value in merged.items()})
+
+
+def config_text(config: Config) -> str:
+    """YAML that reads back as this config. Defaults are left out."""
+    changed = {key: value for key in SETTINGS if (value := getattr(config, key)) != getattr(Config(), key)}
+    if isinstance(config.gpu_memory, int):
+        changed["gpu_memory"] = (
+            f"{math.ceil(config.gpu_memory / 2**20 * 1e7) / 1e7:.7f}".rstrip("0").rstrip(".") + "MiB"
+        )
+    if config.layers:
+        changed["layers"] = {
+            layer: {"gpu_experts": list(share)} if isinstance(share, tuple) else {"num_gpu_experts": share}
+            for layer, share in config.layers.items()
+        }
+    return yaml.safe_dump({"version": VERSION} | changed, sort_keys=False, allow_unicode=True)

@@ -1,22 +1,8 @@
 """The options of one generation, checked in the same way as keywords and as flags."""
 
-import contextlib
-from typing import Any
-
-from hybrid_moe.config import Parser, whole_number
-from hybrid_moe.errors import ConfigError, quoted
+from hybrid_moe.config import number, whole_number
 
 DEFAULT_NEW_TOKENS = 512
-
-
-def number(low: float, high: float) -> Parser:
-    def parse(key: str, value: Any) -> float:
-        with contextlib.suppress(TypeError, ValueError, OverflowError):
-            if not isinstance(value, bool) and low <= float(value) <= high:
-                return float(value)
-        raise ConfigError(f"{key}: {quoted(value)} is not allowed. Use a number from {low} to {high}.")
-
-    return parse
 
 
 SAMPLING = {

@@ -1,6 +1,7 @@
 """Runs llama.cpp's own tools, which must be on the PATH."""
 
 import json
+import os
 import subprocess
 import tempfile
 from pathlib import Path
@@ -10,11 +11,24 @@ import numpy as np
 import torch
 
 
-def speeds(model: Path, prompts: list[int], new_tokens: int, *flags: object) -> tuple[dict[int, float], float]:
+def speeds(
+    model: Path, prompts: list[int], new_tokens: int, *flags: object, **variables: str
+) -> tuple[dict[int, float], float]:
     """Tokens a second for each prompt length, and for decode: the best among the combinations that `flags` list."""
-    command = ["llama-bench", "-m", model, "-p", ",".join(map(str, prompts)), "-n", new_tokens, "-o", "json", *flags]
+    command = [
+        "llama-bench",
+        "-m",
+        model,
+        "-p",
+        ",".join(map(str, prompts or [0])),
+        "-n",
+        new_tokens,
+        "-o",
+        "json",
+        *flags,
+    ]
     best: dict[int, float] = {}
-    for row in json.loads(subprocess.check_output(list(map(str, command)))):
+    for row in json.loads(subprocess.check_output(list(map(str, command)), env=os.environ | variables)):
         best[row["n_prompt"]] = max(best.get(row["n_prompt"], 0), *row["samples_ts"])
     return {length: best[length] for length in prompts}, best[0]
 

@@ -8,7 +8,7 @@ import sys
 from collections.abc import Sequence
 from typing import NoReturn
 
-from hybrid_moe.cli import bench, chat, doctor, generate, plan, profile, quantize, serve
+from hybrid_moe.cli import bench, chat, doctor, generate, plan, profile, quantize, serve, tune
 from hybrid_moe.cli.arguments import respell
 from hybrid_moe.errors import HybridMoeError, quoted, suggest
 from hybrid_moe.logs import show_logs
@@ -19,6 +19,7 @@ _COMMANDS = {
     "serve": serve,
     "plan": plan,
     "profile": profile,
+    "tune": tune,
     "quantize": quantize,
     "bench": bench,
     "doctor": doctor,

@@ -1,10 +1,8 @@
 """Flags that several commands share."""
 
 import argparse
-import os
 import re
 from collections.abc import Iterable
-from pathlib import Path
 from typing import Any
 
 from hybrid_moe.config import ALIASES, SETTINGS, Config, read_config
@@ -45,10 +43,6 @@ def add_sampling(parser: argparse.ArgumentParser, new_tokens: int = DEFAULT_NEW_
 
 def sampling(arguments: argparse.Namespace) -> dict[str, Any]:
     return {key: parse(key, value) for key, parse in SAMPLING.items() if (value := getattr(arguments, key)) is not None}
-
-
-def writable(folder: Path) -> bool:
-    return folder.is_dir() and os.access(folder, os.W_OK)
 
 
 def show(text: str) -> None:

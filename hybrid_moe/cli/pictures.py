@@ -1,6 +1,7 @@
-"""Draws a routing profile."""
+"""Draws a routing profile, and a sweep of settings."""
 
 import io
+import itertools
 from collections.abc import Sequence
 
 import numpy as np
@@ -9,6 +10,7 @@ from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator, PercentFormatter
 
 from hybrid_moe.engine.profiling import Gain
+from hybrid_moe.engine.tuning import Point
 from hybrid_moe.placement.profile import Picks
 
 
@@ -31,5 +33,27 @@ def profile_png(picks: Picks, gains: Sequence[Gain]) -> bytes:
     curve.yaxis.set_major_formatter(PercentFormatter(1))
     curve.grid(alpha=0.3)
     curve.legend()
+    return _png(figure)
+
+
+def sweep_png(points: Sequence[Point]) -> bytes:
+    figure = Figure(figsize=(7, 4), layout="constrained")
+    axes = figure.subplots()
+    if len({point.gpu_experts for point in points}) == 1:
+        axes.plot([point.threads for point in points], [point.tokens_per_second for point in points], "o-")
+        axes.set(xlabel="CPU threads")
+    else:
+        for threads, line in itertools.groupby(points, lambda point: point.threads):
+            counts, _, speeds = zip(*line, strict=True)
+            axes.plot(counts, speeds, "o-", label=f"cpu_threads: {threads}")
+        axes.set(xlabel="GPU experts in a layer")
+        axes.legend()
+    axes.set(ylabel="tokens a second", ylim=(0, None), title="Decode speed")
+    axes.xaxis.set_major_locator(MaxNLocator(integer=True))
+    axes.grid(alpha=0.3)
+    return _png(figure)
+
+
+def _png(figure: Figure) -> bytes:
     figure.savefig(data := io.BytesIO(), format="png", dpi=100)
     return data.getvalue()

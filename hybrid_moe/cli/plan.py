@@ -5,8 +5,7 @@ import itertools
 from collections.abc import Sequence
 
 from hybrid_moe.cli.arguments import add_settings, settings
-from hybrid_moe.config import byte_size
-from hybrid_moe.options import number
+from hybrid_moe.config import byte_size, number
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

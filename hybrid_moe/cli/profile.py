@@ -3,10 +3,10 @@
 import argparse
 import dataclasses
 import logging
-import os
 from pathlib import Path
 
-from hybrid_moe.cli.arguments import add_settings, settings, writable
+from hybrid_moe.cli.arguments import add_settings, settings
+from hybrid_moe.cli.outputs import output_and_picture, write
 from hybrid_moe.config import whole_number
 from hybrid_moe.errors import ConfigError, one_line, size
 
@@ -39,30 +39,13 @@ def _read(name: str, characters: int) -> str:
     return text
 
 
-def _outputs(name: str, force: bool) -> tuple[Path, Path]:
-    data = Path(os.path.expanduser(name))
-    if data.is_dir() or data.suffix.lower() == ".png" or not writable(data.parent):
-        raise ConfigError(f"Cannot write {name}. Give --output a name such as profile.json, in a writable folder.")
-    paths = data, data.with_suffix(".png")
-    if not force and (taken := [path for path in paths if path.exists()]):
-        raise ConfigError(f"{taken[0]} exists. Give another --output, or --force to replace it.")
-    return paths
-
-
-def _write(path: Path, data: bytes) -> None:
-    partial = path.with_name(f".{path.name}.partial")
-    partial.write_bytes(data)
-    partial.replace(path)
-
-
 def run(arguments: argparse.Namespace) -> None:
     config, limit = settings(arguments), whole_number(2, 1 << 20)("max_tokens", arguments.max_tokens)
     if not arguments.text:
         raise ConfigError("The text is missing. Give one or more files, as in --text notes.txt.")
     texts = [_read(name, _CHARACTERS_A_TOKEN * limit) for name in arguments.text]
-    output, picture = _outputs(arguments.output or config.profile or "profile.json", arguments.force)
-    if output.exists() and any(output.samefile(os.path.expanduser(name)) for name in arguments.text):
-        raise ConfigError(f"{output} is one of the texts. Give another --output.")
+    name = arguments.output or config.profile or "profile.json"
+    output, picture = output_and_picture(name, arguments.force, [*arguments.text, arguments.config])
     from hybrid_moe.cli.pictures import profile_png
     from hybrid_moe.engine import profile_file, profiling
     from hybrid_moe.engine.loading import open_survey
@@ -80,9 +63,9 @@ def run(arguments: argparse.Namespace) -> None:
     first, second = profiling.count_halves(runner, ids)
     picks = {layer: first[layer] + second[layer] for layer in first}
     profile = Profile(picks, router_signs=profile_file.router_signs(model.design))
-    _write(output, profile_file.profile_text(profile, config.model, tokens).encode())
+    write(output, profile_file.profile_text(profile, config.model, tokens).encode())
     gains = [profiling.gain(first, second, model.design.sizes, step / 32) for step in range(33)]
-    _write(picture, profile_png(picks, gains))
+    write(picture, profile_png(picks, gains))
 
     print("Picks that the GPU would serve, learnt on the first half of each text and tested on the second:")
     print(f"{'Experts on the GPU':>22} {'Static':>8} {'Profile':>8}")

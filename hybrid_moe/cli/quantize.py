@@ -5,7 +5,8 @@ import os
 import signal
 from pathlib import Path
 
-from hybrid_moe.cli.arguments import add_settings, settings, writable
+from hybrid_moe.cli.arguments import add_settings, settings
+from hybrid_moe.cli.outputs import writable
 from hybrid_moe.errors import ConfigError, size
 
 _SETTINGS = "model", "quantize", "quantize_dense", "quantize_group_size"

@@ -29,6 +29,7 @@ from hybrid_moe.models.torch_ops import TorchOps
 from hybrid_moe.moe.backend import Backend
 from hybrid_moe.moe.hardware import Hardware, choose_hardware
 from hybrid_moe.moe.start import start_backend
+from hybrid_moe.placement.budget import adapt
 from hybrid_moe.placement.profile import follow
 
 log = logging.getLogger(__name__)
@@ -46,7 +47,7 @@ def _ops(hardware: Hardware, backend: Backend, spec: Spec) -> Ops:
 def _start(config: Config, hardware: Hardware, model: Survey) -> Runner:
     design = model.design
     needs, profile = design.needs(hardware), chosen_profile(config, design.spec)
-    plan = follow(profile, config, needs, hardware.plan(config, needs))
+    plan = adapt(config, needs, follow(profile, config, needs, hardware.plan(config, needs)))
     graph = config.cuda_graph and hardware.gpu and hardware.backend == "triton"
     card = torch.cuda.get_device_name(hardware.device) if hardware.gpu else "played by the CPU"
     for line in describe(design, hardware, card, needs, plan, graph):
@@ -57,6 +58,7 @@ def _start(config: Config, hardware: Hardware, model: Survey) -> Runner:
         check_origin(config.profile, profile, design)
 
     start, backend = time.perf_counter(), start_backend(hardware, hardware.start_pool(), design.stored)
+    backend.miss_share = config.miss_share
     try:
         if isinstance(design, Native):
             ops = _ops(hardware, backend, design.architecture.spec)

@@ -41,7 +41,7 @@ class ForcedRouting:
     def __init__(self, runner: PagedRunner, foreseen: float = FORESEEN) -> None:
         spec, self._rng, self.foreseen = runner.spec, np.random.default_rng(0), foreseen
         self._ids = torch.zeros(2, spec.depth, runner.chunk, spec.top_k, dtype=torch.int32, device=runner.device)
-        self._experts = spec.experts
+        self._experts, self._script = spec.experts, np.zeros((0, spec.depth, spec.top_k), np.int32)
         for index, layer in runner.decoder.routed.items():
             self._force(layer, *self._ids[:, index])
         self.apply(self.draw(runner.chunk))
@@ -53,11 +53,17 @@ class ForcedRouting:
         layer.route = lambda x: (ids[: len(x)], route(x)[1])
         layer.experts.foresee = lambda x: forecast[: len(route(x)[0])]
 
+    def script(self, picks: np.ndarray | None) -> None:
+        """The next tokens take these picks [tokens, depth, top_k], but where they are -1."""
+        self._script = self._script[:0] if picks is None else picks
+
     def draw(self, tokens: int) -> Tensor:
         """Picks and their forecast: [2, depth, tokens, top_k]."""
         _, depth, _, top_k = self._ids.shape
         ranked = self._rng.random((depth, tokens, self._experts), np.float32).argpartition(top_k - 1)
         picks, others = ranked[:, :, :top_k], ranked[:, :, -top_k:]
+        scripted, self._script = self._script[:tokens].swapaxes(0, 1), self._script[tokens:]
+        np.copyto(picks[:, : scripted.shape[1]], scripted, where=scripted >= 0)
         forecast = np.where(self._rng.random(picks.shape) < self.foreseen, picks, others)
         return torch.from_numpy(np.stack([picks, forecast]).astype(np.int32)).to(self._ids.device)
 
@@ -83,6 +89,8 @@ def time_prefill(runner: Runner, tokens: int, repeats: int = 3) -> float:
 def time_decode(runner: Runner, context: int, tokens: int, forced: ForcedRouting | None) -> Decode:
     """Greedy generation of `tokens` tokens after a prompt of `context` random ones."""
     layers = list(runner.splits.values())
+    if forced and context <= runner.chunk:
+        forced.apply(forced.draw(context))
     picks = forced.draw(tokens).split(1, dim=2) if forced else ()
     greedy = Sampler()
     times: list[float] = []

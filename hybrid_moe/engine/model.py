@@ -61,6 +61,7 @@ class Model:
     def stats(self) -> dict[str, Any]:
         """Totals over all decode steps so far; prompts do not count.
 
-        {"decoded_tokens": n, "layers": {layer: {"hits": picks on the GPU, "misses": on the CPU, "cpu_seconds": s}}}
+        {"decoded_tokens": n, "copied_experts": into the GPU's cache,
+         "layers": {layer: {"hits": picks on the GPU, "misses": on the CPU, "cpu_seconds": s}}}
         """
         return self._session.runner.stats()

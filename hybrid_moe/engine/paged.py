@@ -28,7 +28,7 @@ class PagedRunner(Runner):
     def capture(self) -> None:
         """Compile all that one sequence's decode step needs, and record it. This overwrites the cache."""
         self._steps = Steps(self.decoder, self.max_batch, self._table_width, self.graph)
-        self._steps.start([Piece([0], 0, [0], 1)])
+        self.step([Piece([0], 0, [0], 1)])
         self.wait()
         self.reset_stats()
 

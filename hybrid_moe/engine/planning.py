@@ -13,7 +13,7 @@ from hybrid_moe.engine.survey import Survey
 from hybrid_moe.errors import ConfigError, size
 from hybrid_moe.models.native import Native
 from hybrid_moe.moe.hardware import Hardware, why_no_gpu, with_workers
-from hybrid_moe.placement.budget import Plan, plan_for_cpu, plan_for_gpu
+from hybrid_moe.placement.budget import Plan, adapt, plan_for_cpu, plan_for_gpu
 from hybrid_moe.placement.profile import follow
 from hybrid_moe.placement.speed import CPU_EFFICIENCY, Rates, seconds_per_token
 
@@ -73,10 +73,13 @@ def outlook(config: Config, model: Survey, machine: Machine) -> Outlook:
         plan = plan_for_gpu(config, needs, budget, ram)
     else:
         plan = plan_for_cpu(config, needs, ram, stand_in=False)
-    plan, picks = follow(profile, config, needs, plan), profile.picks if profile and profile.counted else None
+    plan = adapt(config, needs, follow(profile, config, needs, plan))
+    picks = profile.picks if profile and profile.counted else None
     speeds, basis = _rates(model, hardware, machine, present)
     if plan.gpu_experts:
         basis.append("experts are picked as in the profile" if picks else "all experts are picked equally often")
+    if plan.cached:
+        basis.append("picks never repeat; in real text they do, and the expert cache makes it faster than this")
     if not isinstance(model.design, Native):
         basis.append("Python took no time; on this slower path it takes some, so this is an upper bound")
     speed = 1 / seconds_per_token(needs, plan, spec.top_k, picks, speeds, gpu)

@@ -24,7 +24,9 @@ def describe(design: Design, hardware: Hardware, card: str, needs: Needs, plan: 
     counts = [len(ids) for ids in plan.on_gpu.values()]
     cache = f"KV cache of {plan.cache} tokens ({size(plan.cache * needs.kv_per_token)})"
     dense = f"dense weights ({size(needs.dense)}), {cache}"
-    ram = _experts([spec.experts - count for count in counts], plan.cpu_experts)
+    ram = _experts(
+        [spec.experts - len(ids) * (i not in plan.cached) for i, ids in plan.on_gpu.items()], plan.cpu_experts
+    )
     ram += f", embeddings ({size(needs.embedding)})"
     workers = f"{hardware.isa.name} kernels on {hardware.threads} thread{'s' * (hardware.threads > 1)}"
     workers += f" in {hardware.nodes} NUMA nodes" * (hardware.nodes > 1)
@@ -37,4 +39,5 @@ def describe(design: Design, hardware: Hardware, card: str, needs: Needs, plan: 
         if hardware.backend == "torch"
         else f"Triton kernels, {'with' if graph and native else 'no'} CUDA graph"
     )
-    return [title, f"GPU, {card}: {_experts(counts, plan.gpu_experts)}, {dense}; {kernels}", f"CPU: {ram}; {workers}"]
+    seated = _experts(counts, plan.gpu_experts) + " as a cache" * bool(plan.cached)
+    return [title, f"GPU, {card}: {seated}, {dense}; {kernels}", f"CPU: {ram}; {workers}"]

@@ -35,6 +35,9 @@ class Runner(abc.ABC):
     def wipe(self, pages: list[int]) -> None:
         """Remove values that may not be finite."""
 
+    def capture(self) -> None:  # noqa: B027 - optional
+        """Record decode steps anew. This may overwrite the cache."""
+
     @abc.abstractmethod
     def _step(self, pieces: Sequence[Piece]) -> list[Logits]: ...
 
@@ -44,14 +47,16 @@ class Runner(abc.ABC):
     def step(self, pieces: Sequence[Piece]) -> list[Logits]:
         """Start on pieces of one token each. Their logits are there after a `wait`."""
         self._decoded += len(pieces)
-        return self._step(pieces)
+        with self.backend.passing(len(pieces), decoding=True):
+            return self._step(pieces)
 
     def run(self, pieces: Sequence[Piece]) -> Sequence[Tensor]:
         """For each piece, the logits [scored, vocabulary] of its last tokens, on the device."""
         self._counted, self._mark = self._in_steps(), None
         self.pool.wake()
         try:
-            return self._run(pieces)
+            with self.backend.passing(sum(len(piece.ids) for piece in pieces), decoding=False):
+                return self._run(pieces)
         finally:
             self.wait()
             self._mark = self._totals()
@@ -68,6 +73,8 @@ class Runner(abc.ABC):
     def reset_stats(self) -> None:
         for split in self.splits.values():
             split.cpu.stats[:], split.cpu.picks[:] = 0, 0
+        for cache in self.backend.caches:
+            cache.copied = 0
         self._decoded, self._counted = 0, self._totals()
         self._mark = self._counted
 
@@ -77,4 +84,5 @@ class Runner(abc.ABC):
             index: {"hits": max(0, picks - misses), "misses": misses, "cpu_seconds": nanoseconds / 1e9}
             for index, (misses, nanoseconds) in zip(self.splits, self._in_steps().tolist(), strict=True)
         }
-        return {"decoded_tokens": self._decoded, "layers": layers}
+        copied = sum(cache.copied for cache in self.backend.caches)
+        return {"decoded_tokens": self._decoded, "copied_experts": copied, "layers": layers}

@@ -24,10 +24,10 @@ def _vector(entry: Entry, device: torch.device) -> Tensor:
 
 
 class Layer:
-    def __init__(self, ops: Ops, backend: Backend, weights: LayerWeights, on_gpu: tuple[int, ...], plan: Plan) -> None:
+    def __init__(self, ops: Ops, backend: Backend, experts: Split, plan: Plan) -> None:
         self.ops, self.backend, self._chunk = ops, backend, plan.chunk
         self.cache = ops.cache(ceil_div(plan.cache, PAGE))
-        self.experts = Split(backend.pool, backend.device, weights.experts, on_gpu)
+        self.experts = experts
 
     def loaders(self, weights: LayerWeights) -> list[Loader]:
         dense = sum(projection.layout.nbytes for projection in (*weights.qkv, weights.output))
@@ -70,8 +70,9 @@ class Decoder:
         self.rope = architecture.rope(plan.context).to(ops.device)
         self.norm = _vector(blueprint.norm, ops.device) * self.spec.logits_scale
         dense = () if backend.pool.caller_works else (0,)  # a dense layer's one expert lives with the dense weights
+        splits = backend.place({i: blueprint.layers[i].experts for i in plan.on_gpu}, plan, self.spec.top_k)
         self.layers = [
-            Layer(ops, backend, weights, plan.on_gpu.get(index, dense), plan)
+            Layer(ops, backend, splits.get(index) or backend.fixed(weights.experts, dense), plan)
             for index, weights in enumerate(blueprint.layers)
         ]
         self.routed = {index: self.layers[index] for index in plan.on_gpu}

@@ -19,7 +19,7 @@ class Design(abc.ABC):
 
     @property
     def sizes(self) -> dict[int, Layer]:
-        return {index: Layer(len(experts), experts[0].layout.nbytes) for index, experts in self.experts.items()}
+        return {i: Layer(len(own), own[0].layout.nbytes, own[0].layout) for i, own in self.experts.items()}
 
     @abc.abstractmethod
     def needs(self, hardware: Hardware) -> Needs: ...

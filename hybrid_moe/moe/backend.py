@@ -1,14 +1,18 @@
 """What multiplies by weights: dense layers, the router, and the experts on both devices."""
 
 import abc
-from collections.abc import Callable, Sequence
+import contextlib
+from collections.abc import Callable, Iterator, Mapping, Sequence
 
 import torch
 from torch import Tensor
 
 from cpu_kernels.pool import Pool
-from hybrid_moe.checkpoint.matrix import Matrix, Projection
-from hybrid_moe.moe.split import Split
+from hybrid_moe.checkpoint.matrix import Expert, Matrix, Projection
+from hybrid_moe.moe.cache import ExpertCache
+from hybrid_moe.moe.link import Link
+from hybrid_moe.moe.split import Split, fixed_seats
+from hybrid_moe.placement.budget import Plan
 
 Linear = Callable[[Tensor], Tensor]
 # From x [tokens, hidden] to int32 ids and float32 weights [tokens, top_k].
@@ -22,6 +26,8 @@ class Backend(abc.ABC):
 
     def __init__(self, pool: Pool, device: torch.device, dtype: torch.dtype) -> None:
         self.pool, self.device, self.dtype = pool, device, dtype
+        self.caches: list[ExpertCache] = []
+        self.miss_share: float | str = "auto"
 
     @abc.abstractmethod
     def linear(self, projection: Projection, precise: bool = False) -> Linear:
@@ -30,8 +36,38 @@ class Backend(abc.ABC):
     @abc.abstractmethod
     def router(self, matrix: Matrix, top_k: int, renormalize: bool) -> Router: ...
 
-    def prepare(self, layers: Sequence[Split], top_k: int, capacity: int) -> None:  # noqa: B027 - optional
+    def fixed(self, experts: Sequence[Expert], on_gpu: Sequence[int]) -> Split:
+        """Memory for one layer whose experts never move."""
+        return Split(self.pool, experts, fixed_seats(self.device, experts, on_gpu))
+
+    def place(self, experts: Mapping[int, Sequence[Expert]], plan: Plan, top_k: int) -> dict[int, Split]:
+        """Memory for routed experts, by layer. Its loaders fill it."""
+        splits: dict[int, Split] = {}
+        for layout in dict.fromkeys(experts[index][0].layout for index in sorted(plan.cached)):
+            alike = {index: experts[index] for index in sorted(plan.cached) if experts[index][0].layout == layout}
+            self.caches.append(ExpertCache(self.pool, self.device, alike, plan.on_gpu, top_k))
+            splits |= self.caches[-1].layers
+        return {index: splits.get(index) or self.fixed(own, plan.on_gpu[index]) for index, own in experts.items()}
+
+    def prepare(self, layers: Sequence[Split], top_k: int, capacity: int) -> None:
         """Get ready to run these loaded layers on up to `capacity` tokens."""
+        for cache in self.caches:
+            cache.link = Link(self.device, list(cache.rows))
+
+    def calibrate(self) -> None:  # noqa: B027 - optional
+        """Measure what the work is shared by. Again after the threads change."""
+
+    def _send(self, source: Tensor, out: Tensor) -> None:
+        out.copy_(source)
+
+    @contextlib.contextmanager
+    def passing(self, tokens: int, decoding: bool) -> Iterator[None]:
+        """Around the launch of a pass through all layers, after the last one has ended."""
+        for cache in self.caches:
+            cache.begin(tokens, decoding, self._send)
+        yield
+        for cache in self.caches:
+            cache.proceed()
 
     @abc.abstractmethod
     def run(self, layer: Split, x: Tensor, ids: Tensor, weights: Tensor) -> Tensor:

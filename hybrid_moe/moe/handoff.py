@@ -63,10 +63,10 @@ class Handoff:
         x = torch.zeros(1, layer.layout.hidden, device=self.device)
         ids = torch.full((1, top_k), layer.on_cpu[0], dtype=torch.int32, device=self.device)
         weights, out = torch.ones_like(ids, dtype=torch.float32), torch.empty_like(x)
-        self.mailbox.reply[0] = 1
+        self.mailbox.reply[0], table = 1, torch.full_like(layer.table, -1)
         self.pool.wake()
-        handoff.dispatch(x, ids, weights, layer.table, self.mailbox, self._flags, self._jobs[layer].address)
-        handoff.collect(None, ids, weights, layer.table, out, self.mailbox.reply, self._flags, _LEAST_SECONDS)
+        handoff.dispatch(x, ids, weights, table, self.mailbox, self._flags, self._jobs[layer].address)
+        handoff.collect(None, ids, weights, table, out, self.mailbox.reply, self._flags, _LEAST_SECONDS)
         if not (out == 1).any() and not self._failed[0]:
             return True
         self._flags.bell[0] = 0
@@ -84,7 +84,7 @@ class Handoff:
     def forecast(self, layer: Split, x: Tensor) -> None:
         """Tell the workers what the next layer will probably pick: what its router picks for this layer's input."""
         if (later := self.successors.get(layer)) and later.foresee:
-            handoff.copy(ids := later.foresee(x), self._forecasts[later][: ids.numel()])
+            handoff.post_misses(later.foresee(x), later.table, self._forecasts[later])
 
     def start(self, layer: Split, withdrawn: np.ndarray | None = None, tokens: int = 0) -> None:
         """The picks of `tokens` tokens are taken back for each expert at which `withdrawn` is true."""

@@ -19,7 +19,6 @@ from hybrid_moe.config import MAX_EXPERTS, MAX_TOP_K, canonical_keys, read_confi
 from hybrid_moe.errors import ConfigError
 from hybrid_moe.logs import show_logs
 from hybrid_moe.moe.hardware import Hardware, choose_hardware
-from hybrid_moe.moe.split import Split
 from hybrid_moe.moe.start import start_backend
 from hybrid_moe.placement.budget import Layer, Needs
 from hybrid_moe.placement.streaming import ring_shape
@@ -80,7 +79,7 @@ class MoELayer(torch.nn.Module):
     ) -> None:
         super().__init__()
         show_logs()
-        config = read_config(**canonical_keys(settings, _SETTINGS.split(), " for MoELayer"))
+        config = read_config(placement="static", **canonical_keys(settings, _SETTINGS.split(), " for MoELayer"))
         scores = _entry("router", router, experts=-1, hidden=-1)
         count, self._hidden = whole_number(1, MAX_EXPERTS)("experts", scores.shape[0]), scores.shape[1]
         gates = _entry("gate", gate, experts=count, inner=-1, hidden=self._hidden)
@@ -102,7 +101,7 @@ class MoELayer(torch.nn.Module):
         with _turn, torch.inference_mode(False):
             pool = _pools[hardware] = _pools.get(hardware) or hardware.start_pool()
             self._backend = start_backend(hardware, pool, gates.dtype)
-            self._experts = Split(pool, hardware.device, experts, on_gpu)
+            self._experts = self._backend.fixed(experts, on_gpu)
             load_all(self._experts.loaders(experts), hardware.threads)
             self._route = self._backend.router(float_matrix(scores), top_k, switch("renormalize", renormalize))
             self._backend.prepare([self._experts], top_k, _CHUNK)

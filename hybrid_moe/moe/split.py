@@ -1,10 +1,12 @@
-"""One layer's experts in memory: each on the GPU or in RAM, never both."""
+"""One layer's experts in memory: in RAM, on the GPU, or in both where the GPU's are a cache."""
 
 import functools
 from collections.abc import Callable, Sequence
+from typing import NamedTuple
 
 import numpy as np
 import torch
+from torch import Tensor
 
 from cpu_kernels.experts import Experts
 from cpu_kernels.memory import allocate
@@ -13,28 +15,43 @@ from hybrid_moe.checkpoint.loading import Loader
 from hybrid_moe.checkpoint.matrix import Expert
 
 
+class Seats(NamedTuple):
+    """A layer's experts on the GPU."""
+
+    slots: Tensor  # uint8 [any, bytes], which a cache's layers share
+    table: Tensor  # int32 [experts]: each one's slot, or -1
+    host_table: np.ndarray  # the same, once the GPU has finished its work
+
+
+def fixed_seats(device: torch.device, experts: Sequence[Expert], on_gpu: Sequence[int]) -> Seats:
+    table = np.full(len(experts), -1, np.int32)
+    table[list(on_gpu)] = range(len(on_gpu))
+    slots = torch.empty(len(on_gpu), experts[0].layout.nbytes, dtype=torch.uint8, device=device)
+    return Seats(slots, torch.tensor(table, device=device), table)
+
+
 class Split:
-    def __init__(self, pool: Pool, device: torch.device, experts: Sequence[Expert], on_gpu: Sequence[int]) -> None:
-        self.layout, self.count, self.on_gpu = experts[0].layout, len(experts), tuple(on_gpu)
-        self.on_cpu = sorted(set(range(self.count)) - set(on_gpu))
+    def __init__(self, pool: Pool, experts: Sequence[Expert], seats: Seats, cached: bool = False) -> None:
+        self.layout, self.count = experts[0].layout, len(experts)
+        self.slots, self.table, self.host_table = seats
+        self.on_cpu: list[int] = np.flatnonzero((self.host_table < 0) | cached).tolist()  # all that the RAM holds
+        self.most_on_gpu = min(self.count, len(self.slots))
         self.cpu = Experts(pool, self.layout, self.count, self.on_cpu)
-        self.slots = torch.empty(len(on_gpu), self.layout.nbytes, dtype=torch.uint8, device=device)
-        self.host_table = np.full(self.count, -1, np.int32)  # each expert's slot
-        self.host_table[list(on_gpu)] = range(len(on_gpu))
-        self.table = torch.tensor(self.host_table, device=device)
-        self.foresee: Callable[[torch.Tensor], torch.Tensor] | None = None  # likely ids, from an earlier layer's input
+        self.foresee: Callable[[Tensor], Tensor] | None = None  # likely ids, from an earlier layer's input
+
+    @property
+    def on_gpu(self) -> tuple[int, ...]:
+        return tuple(np.flatnonzero(self.host_table >= 0).tolist())
 
     def loaders(self, experts: Sequence[Expert]) -> list[Loader]:
         """Calls that fill the memory, in any order or at once."""
         return [(self.layout.nbytes, functools.partial(self._load, *numbered)) for numbered in enumerate(experts)]
 
     def _load(self, index: int, expert: Expert) -> None:
-        slot = self.host_table[index]
-        if slot < 0 and len(self.cpu.slices) == 1:
-            expert.pack(self.cpu.slices[0][0][self.cpu.homes[index]])
-            return
-        expert.pack(packed := allocate(self.layout.nbytes))
-        if slot < 0:
+        slot, home = self.host_table[index], self.cpu.homes[index]
+        in_place = home >= 0 and len(self.cpu.slices) == 1
+        expert.pack(packed := self.cpu.slices[0][0][home] if in_place else allocate(self.layout.nbytes))
+        if home >= 0 and not in_place:
             self.cpu.store(index, packed)
-        else:
+        if slot >= 0:
             self.slots[slot].copy_(torch.from_numpy(packed))

@@ -7,6 +7,7 @@ from cpu_kernels.pool import Job
 from hybrid_moe.checkpoint.matrix import Matrix, Projection
 from hybrid_moe.moe import reference
 from hybrid_moe.moe.backend import Backend, Linear, Router
+from hybrid_moe.moe.cache import NOTED_TOKENS
 from hybrid_moe.moe.split import Split
 
 
@@ -23,9 +24,13 @@ class TorchBackend(Backend):
 
     def run(self, layer: Split, x: Tensor, ids: Tensor, weights: Tensor) -> Tensor:
         reply = torch.empty(x.shape, dtype=torch.float32, device="cpu")
-        arrays = (tensor.cpu().numpy() for tensor in (x.float(), ids, weights, reply))
-        self.pool.submit(Job(layer.cpu.stages(*arrays)))
         slots = torch.where(ids >= 0, layer.table[ids], -1)
+        arrays = (tensor.cpu().numpy() for tensor in (x.float(), ids.where(slots < 0, -1), weights, reply))
+        self.pool.submit(Job(layer.cpu.stages(*arrays)))
+        for cache in self.caches:
+            if layer in cache.rows:
+                last = ids[-NOTED_TOKENS:].flatten()
+                cache.noted[cache.rows[layer], : len(last)] = last
         out = reference.routed_experts(
             x, slots, weights, lambda slot: reference.unpack_expert(layer.layout, layer.slots[slot], x.dtype)
         )

@@ -12,8 +12,11 @@ from gpu_kernels import handoff, matmul, routing
 from hybrid_moe.checkpoint.matrix import Matrix, Projection
 from hybrid_moe.moe.backend import Backend, Linear, Router
 from hybrid_moe.moe.handoff import FLAG_TOKENS, Handoff
+from hybrid_moe.moe.link import Link
+from hybrid_moe.moe.misses import Misses
 from hybrid_moe.moe.split import Split
 from hybrid_moe.moe.streaming import Streamer
+from hybrid_moe.placement.misses import UNMEASURED, copy_cost, quotas
 
 log = logging.getLogger(__name__)
 
@@ -64,21 +67,45 @@ class TritonBackend(Backend):
         return lambda x: routing.route(x, weight, top_k, renormalize)
 
     def prepare(self, layers: Sequence[Split], top_k: int, capacity: int) -> None:
+        self._misses: dict[Split, Misses] = {}
         if shared := [layer for layer in layers if layer.on_cpu]:
-            self.handoff = Handoff(self.pool, self.device, shared, top_k, capacity)
-            if self.device.type == "cuda" and capacity > FLAG_TOKENS:
-                self.streamer = Streamer(self.handoff, shared)
+            self.handoff, link = Handoff(self.pool, self.device, shared, top_k, capacity), Link(self.device, shared)
+            self.streamer = Streamer(self.handoff, link, shared) if link.stream else None
+            for cache in self.caches:
+                cache.link = link
+                self._misses |= dict.fromkeys(cache.rows, Misses(cache))
+            self.share_misses()
         self.needs_no_host = not self.handoff or self.handoff.flags_work
 
+    def calibrate(self) -> None:
+        if self.streamer:
+            self.streamer.calibrate()
+        self.share_misses()
+
+    def share_misses(self) -> None:
+        costs = self.streamer.costs if self.streamer else UNMEASURED
+        for cache in self.caches:
+            nbytes = cache.slots.shape[1]
+            cache.quotas[:] = quotas(costs, nbytes, len(cache.quotas) - 1, self.miss_share)
+            if self.streamer:
+                cache.copy_cost, cache.copy_seconds = copy_cost(costs), self.streamer.staged_costs.link * nbytes
+
+    def _send(self, source: Tensor, out: Tensor) -> None:
+        handoff.copy(source, out)
+
     def run(self, layer: Split, x: Tensor, ids: Tensor, weights: Tensor) -> Tensor:
-        out = torch.empty_like(x)
+        out, few = torch.empty_like(x), len(x) <= FLAG_TOKENS
+        if misses := self._misses.get(layer):
+            (misses.take if few else misses.note)(layer, ids)
         if not (layer.on_cpu and self.handoff):
             handoff.collect(self._resident(layer, x, ids), ids, weights, layer.table, out)
-        elif self.streamer and len(x) > FLAG_TOKENS:
+        elif self.streamer and not few:
             self.streamer.run(layer, x, ids, weights, out)
         else:
-            by_flags = self.handoff.flags_work and len(x) <= FLAG_TOKENS
+            by_flags = self.handoff.flags_work and few
             self.handoff.send(layer, x, ids, weights, layer.table, by_flags)
+            if misses and few:
+                misses.fetch(layer)
             results = self._resident(layer, x, ids)
             if by_flags and len(x) == 1:
                 self.handoff.forecast(layer, x)
@@ -88,13 +115,12 @@ class TritonBackend(Backend):
         return out
 
     def _resident(self, layer: Split, x: Tensor, ids: Tensor) -> Tensor | None:
-        if not layer.on_gpu:
+        if not layer.most_on_gpu:
             return None
         inner, results = (x.new_empty(ids.numel(), width) for width in (layer.layout.inner, layer.layout.hidden))
         picks = ids if len(x) == 1 else routing.sort(ids, layer.count)
-        matmul.experts(
-            layer.layout, matmul.Slots(layer.slots, layer.table, len(layer.on_gpu)), x, picks, inner, results
-        )
+        slots = matmul.Slots(layer.slots, layer.table, layer.most_on_gpu)
+        matmul.experts(layer.layout, slots, x, picks, inner, results)
         return results
 
     def wait(self) -> None:

@@ -2,13 +2,16 @@
 
 import functools
 import itertools
+import logging
 import math
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 from hybrid_moe.config import Config, Share
 from hybrid_moe.errors import ConfigError, size
+
+log = logging.getLogger(__name__)
 
 DEFAULT_CONTEXT, _LEAST_CONTEXT = 32768, 2048
 _GPU_CHUNK, _CPU_CHUNK, _LEAST_CHUNK = 8192, 1024, 128
@@ -19,6 +22,7 @@ _RAM_MARGIN = 512 << 20
 class Layer(NamedTuple):
     experts: int
     expert_bytes: int
+    layout: object = None  # layers can share slots if it is equal
 
 
 @dataclass(frozen=True)
@@ -43,6 +47,8 @@ class Plan:
     chunk: int
     gpu_experts: int  # bytes
     cpu_experts: int
+    spare_ram: float = math.inf
+    cached: frozenset[int] = frozenset()  # layers whose GPU experts only start as `on_gpu` says, and are in RAM too
 
 
 def _shares(config: Config, needs: Needs) -> dict[int, Share]:
@@ -50,7 +56,7 @@ def _shares(config: Config, needs: Needs) -> dict[int, Share]:
     if beyond := [layer for layer in config.layers if layer >= needs.depth]:
         raise ConfigError(f"layers: there is no layer {min(beyond)}. This model has layers 0 to {needs.depth - 1}.")
     shares: dict[int, Share] = {}
-    for index, (experts, _) in needs.layers.items():
+    for index, (experts, *_) in needs.layers.items():
         share, where = config.layers.get(index, config.num_gpu_experts), f"layers: {index}: " * (index in config.layers)
         if isinstance(share, int) and share > experts:
             raise ConfigError(
@@ -111,13 +117,34 @@ def make_plan(config: Config, needs: Needs, on_gpu: Mapping[int, tuple[int, ...]
     return Plan(on_gpu, context, cache, chunk, _bytes(needs, on_gpu), _in_ram(needs, on_gpu))
 
 
-def _check_ram(config: Config, needed: int, ram: int, other_fix: str) -> None:
+def _check_ram(config: Config, needed: int, ram: int, other_fix: str) -> int:
+    """What is left."""
     if needed + _RAM_MARGIN > ram:
         fix = "--quantize int4 (if its experts are floats), " if config.quantize != "int4" else ""
         raise ConfigError(
             f"This model needs {size(needed + _RAM_MARGIN)} of RAM, and {size(ram)} is available. "
             f"Close other programs, or use {fix}{other_fix}, or a smaller checkpoint."
         )
+    return ram - needed - _RAM_MARGIN
+
+
+def adapt(config: Config, needs: Needs, plan: Plan) -> Plan:
+    """Make a cache of the GPU experts of layers that the config does not single out."""
+    if config.placement != "adaptive" and (config.placement != "auto" or config.profile):
+        return plan
+    free, cached = [index for index in plan.on_gpu if config.layers.get(index, "auto") == "auto"], set[int]()
+    for kind in {needs.layers[index] for index in free}:
+        alike = [index for index in free if needs.layers[index] == kind]
+        if 0 < sum(len(plan.on_gpu[index]) for index in alike) < len(alike) * kind.experts:
+            cached.update(alike)
+    copies = _bytes(needs, {index: plan.on_gpu[index] for index in cached})
+    if copies <= plan.spare_ram:
+        return replace(plan, cached=frozenset(cached), cpu_experts=plan.cpu_experts + copies)
+    short = f"An expert cache needs the GPU's experts in RAM too, and {size(copies - plan.spare_ram)} is lacking"
+    if config.placement == "adaptive":
+        raise ConfigError(f"placement: adaptive does not fit. {short}. Use static, or close other programs.")
+    log.warning("%s: using placement: static, which is slower", short)
+    return plan
 
 
 def _carve(config: Config, needs: Needs, asked: int, ring: int, fills: bool, budget: int) -> tuple[int, int, int]:
@@ -153,8 +180,8 @@ def plan_for_gpu(config: Config, needs: Needs, free: int, ram: int) -> Plan:
             f"dense weights and the KV cache. Use {fit} or fewer a layer, auto, or a lower --max-context." + enough
         )
     plan = make_plan(config, needs, _fill(needs, shares, room - asked), cache, chunk)
-    _check_ram(config, plan.cpu_experts + needs.embedding + chunk * needs.scratch_per_token, ram, "more GPU experts")
-    return plan
+    needed = plan.cpu_experts + needs.embedding + chunk * needs.scratch_per_token
+    return replace(plan, spare_ram=_check_ram(config, needed, ram, "more GPU experts"))
 
 
 def plan_for_cpu(config: Config, needs: Needs, ram: int, stand_in: bool) -> Plan:

@@ -1,7 +1,7 @@
 """Gives the GPU's slots to the experts that a routing profile found busiest."""
 
 from collections.abc import Collection, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
@@ -45,7 +45,7 @@ def follow(profile: Profile | None, config: Config, needs: Needs, plan: Plan) ->
     for group in [*counted, sorted(on_gpu.keys() - own)]:
         room = sum(len(on_gpu[layer]) * needs.layers[layer].expert_bytes for layer in group)
         on_gpu |= spend({layer: profile.picks[layer] for layer in group}, needs.layers, room)
-    return make_plan(config, needs, on_gpu, plan.cache, plan.chunk)
+    return replace(make_plan(config, needs, on_gpu, plan.cache, plan.chunk), spare_ram=plan.spare_ram)
 
 
 def hit_rate(picks: Picks, on_gpu: Mapping[int, Collection[int]]) -> float:

@@ -24,7 +24,7 @@ def seconds_per_token(needs: Needs, plan: Plan, top_k: int, picks: Picks | None,
     """Without `picks`, every expert is as likely as any other."""
     near = rates.dense * (_GPU_EFFICIENCY if gpu else 1)
     seconds = _TOKEN_SECONDS + needs.depth * _LAYER_SECONDS + needs.dense / near
-    for layer, (experts, nbytes) in needs.layers.items():
+    for layer, (experts, nbytes, _) in needs.layers.items():
         hits = hit_rate({layer: picks[layer] if picks else np.ones(experts)}, plan.on_gpu)
         seconds += top_k * nbytes * max(hits / near, (1 - hits) / rates.cpu_experts)
     return seconds

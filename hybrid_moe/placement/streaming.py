@@ -22,6 +22,7 @@ class Costs:
     link: float
     rows: tuple[int, ...]  # rising
     cpu: tuple[float, ...]  # with that many rows an expert
+    alone: float  # the CPU with one row an expert, while the link is idle
 
     def on_cpu(self, counts: np.ndarray) -> np.ndarray:
         return np.interp(counts, self.rows, self.cpu) * np.maximum(1, counts / self.rows[-1]) * (counts > 0)

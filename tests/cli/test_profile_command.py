@@ -71,7 +71,7 @@ def test_a_profile_is_not_overwritten_and_knows_its_model(run, tiny, folder, tex
         (b"a", "", "only one token"),
         (b"text", "--output absent/p.json", "writable folder"),
         (b"text", "--output text.txt/p.json", "writable folder"),
-        (b"text", "--output text.txt --force", "one of the texts"),
+        (b"text", "--output text.txt --force", "one of the inputs"),
         (b"text", "--text absent.txt", "Cannot read the text"),
     ],
 )

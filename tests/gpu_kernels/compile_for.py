@@ -8,7 +8,7 @@ from triton.runtime import driver
 from triton.runtime.jit import JITFunction
 
 from cpu_kernels.layout import ExpertLayout, Format
-from gpu_kernels import attention, handoff, matmul, matvec, norm, routing, target
+from gpu_kernels import attention, cache, handoff, matmul, matvec, norm, routing, target
 
 CAPABILITY = int(sys.argv[1])
 SHARED_BYTES = (227 if CAPABILITY == 90 else 99) << 10
@@ -60,6 +60,9 @@ def compile_the_rest(tokens):
     handoff.collect(zeros(8 * tokens, 2048), ids, weights, table, x, mailbox.reply, flags, 1.0)
     handoff.wait(flags, 1.0)
     handoff.copy(table, table)
+    handoff.post_misses(ids[:1], table, table)
+    cache.take(ids, table, *[cache.Ledger(*[table] * 5)] * 2, table, 0, 128)
+    cache.fetch(table, zeros(2, 4, dtype=torch.int64), ints(1, 4096))
     inputs = attention.Inputs(
         zeros(tokens, 40 * 128), zeros(2, 4, 2, 64, 128), floats(9, 128), ints(tokens), ints(tokens), ints(1, 2)
     )
@@ -68,7 +71,7 @@ def compile_the_rest(tokens):
 
 driver.set_active(Driver())
 JITFunction.run = compile_only
-for module in (attention, handoff, matmul, matvec, target):
+for module in (attention, cache, handoff, matmul, matvec, target):
     module.target = lambda device: target.Target(True, 128, SHARED_BYTES, CAPABILITY >= 90)
 for form, tokens in [
     (Format("int4", 32), 1),

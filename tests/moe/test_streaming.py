@@ -11,6 +11,7 @@ from tests.checkpoints import EXPERTS, error, random_ids, reference_logits
 
 pytest.importorskip("triton")
 
+from hybrid_moe.moe import link as links
 from hybrid_moe.moe import streaming
 from hybrid_moe.placement.streaming import Costs
 
@@ -19,20 +20,21 @@ TOKENS = 150 if torch.cuda.is_available() else 34
 
 
 def load(folder, monkeypatch, link, pinned=2, **settings):
-    real, answers = streaming.pin, iter(range(pinned))
-    gpu = torch.cuda.is_available()
-    monkeypatch.setattr(streaming, "pin", lambda *given: next(answers, None) is not None and (not gpu or real(*given)))
+    real, answers, gpu = links.pin, iter(range(pinned)), torch.cuda.is_available()
+    real = real if gpu else lambda _, regions: [region.ctypes.data for region in regions]
+    monkeypatch.setattr(links, "pin", lambda *given: None if next(answers, None) is None else real(*given))
     monkeypatch.setattr(streaming, "ring_shape", lambda *_: (2, 2))  # smaller than a layer, so that groups are reused
     monkeypatch.setattr("hybrid_moe.placement.streaming._pause", lambda *_: 0.5)
-    model = hybrid_moe.load(folder, moe_backend="triton", cpu_threads=3, **settings)
+    model = hybrid_moe.load(folder, moe_backend="triton", cpu_threads=3, miss_share=0, **settings)
     decoder = model._session.runner.decoder
     backend, layers = decoder.backend, [layer.experts for layer in decoder.layers]
     if not gpu:
         monkeypatch.setattr(torch.cuda, "Stream", mock.Mock())
         monkeypatch.setattr(torch.cuda, "stream", contextlib.nullcontext)
         monkeypatch.setattr(torch.cuda, "Event", lambda **_: mock.Mock(elapsed_time=lambda _: 1.0))
-        backend.streamer = streaming.Streamer(backend.handoff, layers)
-    backend.streamer.costs = backend.streamer.staged_costs = Costs(LINKS[link], (1, 512), (1e-5, 1e-5))
+        stand_in = links.Link(mock.Mock(type="cuda"), layers)
+        backend.streamer = streaming.Streamer(backend.handoff, stand_in, layers)
+    backend.streamer.costs = backend.streamer.staged_costs = Costs(LINKS[link], (1, 512), (1e-5, 1e-5), 1e-5)
     for layer in layers:
         layer.cpu.picks[:] = 0
     return model, layers

@@ -8,13 +8,13 @@ EXPERTS, PICKS = 600, 40
 
 def replay(slots, tokens):
     """Hits and copies for each token."""
-    policy, found = CachePolicy(np.arange(EXPERTS) < slots, copy_cost=0.6), []
+    policy, held, found = CachePolicy(EXPERTS), np.arange(EXPERTS) < slots, []
     for picks in tokens:
-        before = policy.held.copy()
         policy.observe(picks)
-        new, old = policy.swap(10)
-        assert len(new) <= 10 and before[old].all() and not before[new].any() and policy.held.sum() == slots
-        found.append((before[picks].sum(), len(new)))
+        new, old = policy.advise(held, np.zeros_like(held), cost=0.6, most=10)
+        assert len(new) <= len(old) <= 10 and held[old].all() and not held[new].any()
+        found.append((held[picks].sum(), len(new)))
+        held[new], held[old[: len(new)]] = True, False
     return np.array(found).T
 
 

@@ -5,7 +5,7 @@ import numpy as np
 from hybrid_moe.placement import streaming
 from hybrid_moe.placement.streaming import Costs, choose_streamed, ring_shape
 
-COSTS = Costs(link=2.0, rows=(1, 16, 128), cpu=(1.0, 2.5, 11.0))
+COSTS = Costs(link=2.0, rows=(1, 16, 128), cpu=(1.0, 2.5, 11.0), alone=0.8)
 
 
 def seconds(counts, streamed, early, mail):

@@ -116,7 +116,7 @@ def _from_pretrained(design: Adapted, backend: Backend, ours: dict[str, nn.Modul
 
 
 def load_adapted(design: Adapted, plan: Plan, backend: Backend) -> tuple[Any, dict[int, Split]]:
-    splits = {i: Split(backend.pool, backend.device, experts, plan.on_gpu[i]) for i, experts in design.experts.items()}
+    splits = backend.place(design.experts, plan, design.spec.top_k)
     linears = {name: _Linear(backend, part, name == "lm_head") for name, part in design.linears.items()}
     tables = {name: _Embedding(backend, entry) for name, entry in design.embeddings.items()}
     experts = {

@@ -1,0 +1,90 @@
+"""The expert cache against the lowest ids, on Qwen3-30B-A3B's shape in int4 with a quarter of the experts on the GPU.
+
+Weights are random. Routing is replayed from a trace (see benchmarks.cache_policies) into a cold cache, or uniform.
+Targets: 1.8 times first-N on the trace; on uniform routing, at most 3% slower than first-N and twice llama.cpp with a
+cache of that size; the defaults within 5% of the best point of a sweep.
+"""
+
+import argparse
+import gc
+import statistics
+from pathlib import Path
+
+import numpy as np
+
+from benchmarks import whole_model
+from benchmarks.layers import numbers
+from benchmarks.peers import llama_cpp
+from hybrid_moe.config import read_config
+from hybrid_moe.engine import measuring, tuning
+from hybrid_moe.engine.loading import open_synthetic
+from hybrid_moe.engine.paged import PagedRunner
+
+
+class Bench:
+    def __init__(self, trace: dict[str, np.ndarray] | None, **settings: object) -> None:
+        top_k = {"num_experts_per_tok": trace["decode"].shape[2]} if trace else {}
+        config = read_config(num_gpu_experts=32, max_context=1024, **settings)
+        self.runner: PagedRunner = open_synthetic(config, whole_model.RAW | top_k)
+        self._trace, self._forced = trace, measuring.ForcedRouting(self.runner)
+
+    def once(self) -> float:
+        prompt, steps = (len(self._trace[part]) for part in ("prompt", "decode")) if self._trace else (16, 128)
+        self._forced.script(np.concatenate([self._trace["prompt"], self._trace["decode"]]) if self._trace else None)
+        return 1 / measuring.time_decode(self.runner, prompt, steps, self._forced).seconds
+
+    def report(self, title: str) -> None:
+        speeds = []
+        for _ in range(4):
+            for cache in self.runner.backend.caches:
+                cache.restart(len(cache.slots))
+            speeds.append(self.once())
+        stats = self.runner.stats()
+        hits, misses = (sum(layer[key] for layer in stats["layers"].values()) for key in ("hits", "misses"))
+        print(
+            f"{title}: {statistics.median(speeds[1:]):.1f} tokens/s; {hits / (hits + misses):.0%} of picks on the GPU; "
+            f"{stats['copied_experts'] / stats['decoded_tokens']:.1f} copies a token",
+            flush=True,
+        )
+
+
+def compare(name: str, trace: dict[str, np.ndarray] | None, arguments: argparse.Namespace) -> None:
+    static, adaptive = (Bench(trace, placement=placement) for placement in ("static", "adaptive"))
+    for threads in arguments.threads:
+        for bench in (static, adaptive):
+            bench.runner.pool.resize(threads)
+        static.report(f"{name}, {threads} threads, first-N")
+        for share in ("auto", *arguments.shares):
+            adaptive.runner.backend.miss_share = share
+            adaptive.runner.backend.calibrate()
+            adaptive.runner.capture()
+            adaptive.report(f"{name}, {threads} threads, adaptive with miss_share {share}")
+        adaptive.runner.backend.miss_share = "auto"
+        if trace and arguments.sweep:
+            adaptive.runner.pool.most_threads = threads
+            points = tuning.sweep(adaptive.runner, adaptive.once)
+            best = max(points, key=lambda point: point.tokens_per_second)
+            print(f"  the defaults reach {points[0].tokens_per_second / best.tokens_per_second:.0%} of {best}")
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("trace", type=Path)
+    parser.add_argument("--threads", default="15,4", type=numbers, help="falling")
+    parser.add_argument("--shares", nargs="*", type=float, default=[], help="values of miss_share to time as well")
+    parser.add_argument("--sweep", action="store_true", help="also run the sweep of `hybrid-moe tune`")
+    parser.add_argument("--gguf", type=Path, help="also time llama.cpp, on this 17 GB file, written if absent")
+    arguments = parser.parse_args()
+    for name, trace in (("trace", dict(np.load(arguments.trace))), ("uniform", None)):
+        compare(name, trace, arguments)
+        gc.collect()
+    if arguments.gguf:
+        if not arguments.gguf.exists():
+            llama_cpp.write_random_qwen3(arguments.gguf, whole_model.RAW)
+        flags = f"-ncmoe 48 -fa on -t {arguments.threads[0]} -lm none -r 3".split()
+        speed = llama_cpp.speeds(arguments.gguf, [], 128, *flags, MOE_CACHE_MIB="3888")[1]
+        print(f"uniform, llama.cpp with a cache of 3,888 MiB: {speed:.1f} tokens/s")
+
+
+if __name__ == "__main__":
+    main()
