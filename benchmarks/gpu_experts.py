@@ -5,7 +5,6 @@ Targets: 80% of the read where a call reads 100 MB or more at up to 16 rows an e
 """
 
 import argparse
-import statistics
 from collections.abc import Callable
 
 import torch
@@ -15,34 +14,7 @@ from benchmarks.layers import FORMATS, SHAPES, Shape, numbers, random_expert, un
 from benchmarks.peers.gpu_matmuls import PEERS, Peer
 from cpu_kernels.layout import ExpertLayout, Format
 from gpu_kernels import matmul, routing
-
-
-def graph_seconds(*calls: Callable[[], object]) -> float:
-    graph, times = torch.cuda.CUDAGraph(), []
-    for call in calls:
-        call()
-    with torch.cuda.graph(graph):
-        for call in calls * 4:
-            call()
-    for _ in range(7):
-        start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
-        start.record()
-        graph.replay()
-        end.record()
-        end.synchronize()
-        times.append(start.elapsed_time(end) / 4e3)
-    return statistics.median(times)
-
-
-def cold_seconds(call: Callable[[], object]) -> float:
-    """With the L2 cache refilled by a read of other memory before each call."""
-    other = torch.zeros(32 << 20, device="cuda")
-    return graph_seconds(other.max, call) - graph_seconds(other.max)
-
-
-def plain_read() -> float:
-    memory = torch.ones(1 << 30, device="cuda")
-    return memory.nbytes / graph_seconds(memory.sum)
+from hybrid_moe.moe.timing import cold_seconds, gpu_read
 
 
 def ours(shape: Shape, form: Format) -> Peer:
@@ -81,7 +53,7 @@ def main() -> None:
     parser.add_argument("--formats", default="int4-g128,int8-channel,bf16", help=", ".join(FORMATS))
     parser.add_argument("--tokens", default="1,4,16,64,256,1024,4096", type=numbers)
     parser.add_argument("--peers", default="torch", help=", ".join(PEERS))
-    arguments, limit = parser.parse_args(), plain_read()
+    arguments, limit = parser.parse_args(), gpu_read()
     for shape in arguments.shapes.split(","):
         for name in arguments.formats.split(","):
             peers = [peer for peer in arguments.peers.split(",") if (peer == "torch") == (name == "bf16")]

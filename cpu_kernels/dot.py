@@ -2,31 +2,37 @@
 
 Rows are encoded first, block by block, in the form that the multiply instruction wants:
 
-    int8      integer weights on x86: 32 codes in the weights' byte order, a float32 scale, and an int32 that cancels
-              the offset of the weights' codes
+    int8      integer and fp4 weights on x86: 32 codes in the weights' byte order, a float32 scale, and for each group
+              of the block a word that cancels the offset of the weights' codes
     bfloat16  bfloat16 weights, where the CPU multiplies them directly
     float32   everything else
 """
 
 import functools
+import itertools
 from typing import Any
 
 from cpu_kernels.emit import F32, I8, I16, I32, I64, Emitter, Value, Vec, procedure
 from cpu_kernels.isa import Isa
 from cpu_kernels.jit import Kernel
-from cpu_kernels.layout import BLOCK, PANEL, Format
+from cpu_kernels.layout import BLOCK, FP4, PANEL, Format
 from cpu_kernels.panel import PanelReader, Prefetcher
 
-BLOCK_BYTES = {"int8": BLOCK + 8, "bfloat16": 2 * BLOCK, "float32": 4 * BLOCK}
+_FP4_OFFSET = 12  # twice an fp4 value is an integer from -12 to 12
 PREFETCH_BYTES, PREFETCH_LEVEL = 4096, 2
 
 _body: Any = None  # each variant's generated code
+_Sums = dict[tuple[int, int], Value]  # by row and column
 
 
 def encoding(form: Format, isa: Isa) -> str:
-    if form.quantized and isa.x86:
+    if (form.integer or form.bits == 4) and isa.x86:
         return "int8"
     return "bfloat16" if form.element == "bfloat16" and isa.bf16 else "float32"
+
+
+def block_bytes(form: Format, isa: Isa) -> int:
+    return {"int8": BLOCK + 4 + 4 * form.parts, "bfloat16": 2 * BLOCK, "float32": 4 * BLOCK}[encoding(form, isa)]
 
 
 def _byte_order(form: Format) -> list[int]:
@@ -52,18 +58,21 @@ def to_int8(e: Emitter, form: Format, values: Value) -> tuple[Value, Value, Valu
     return codes, e.shuffle(narrow, narrow, order), scale
 
 
-def _emit_encode(form: Format, kind: str, e: Emitter, source: Value, target: Value, blocks: Value) -> None:
-    floats = Vec(F32, BLOCK)
+def _emit_encode(form: Format, isa: Isa, e: Emitter, source: Value, target: Value, blocks: Value) -> None:
+    floats, kind, size = Vec(F32, BLOCK), encoding(form, isa), BLOCK // form.parts
     with e.loop(blocks) as block:
-        values, at = e.read(floats, e.index(source, block, 4 * BLOCK)), e.index(target, block, BLOCK_BYTES[kind])
+        values, at = e.read(floats, e.index(source, block, 4 * BLOCK)), e.index(target, block, block_bytes(form, isa))
         if kind != "int8":
             e.write(e.to_bf16(values) if kind == "bfloat16" else values, at)
             return
         codes, narrow, scale = to_int8(e, form, values)
         e.write(narrow, at)
-        e.write(scale, at, BLOCK)
-        total = e.invoke("llvm.vector.reduce.add.v32i32", I32, codes)
-        e.write(e.mul(total, I32(-(2 ** (form.bits - 1)))), at, BLOCK + 4)
+        e.write(scale if form.integer else e.fmul(scale, F32(0.5)), at, BLOCK)
+        for part in range(form.parts):
+            own = e.shuffle(codes, codes, range(part * size, (part + 1) * size))
+            total = e.neg(e.invoke(f"llvm.vector.reduce.add.v{size}i32", I32, own))
+            offset = I32(2 ** (form.bits - 1) if form.integer else _FP4_OFFSET)
+            e.write(e.sitofp(total, F32) if form.zeros else e.mul(total, offset), at, BLOCK + 4 + 4 * part)
 
 
 class _Tile:
@@ -73,14 +82,26 @@ class _Tile:
         self.e, self.reader, self.columns, self.lanes = reader.e, reader, columns, reader.isa.lanes
         self.sums = {(row, c): self.e.variable(reader.floats(0.0)) for row in range(rows) for c in columns}
 
+    def _products(self, block: Value, rows: list[Value], inputs: range, zeros: dict[int, Value], totals: _Sums) -> None:
+        for index in inputs:
+            weights = {c: self.reader.weights(block, index, c, zeros.get(c)) for c in self.columns}
+            for (row, column), total in totals.items():
+                x = self.e.splat(self.e.read(F32, rows[row], 4 * index), self.lanes)
+                totals[row, column] = self.e.madd(weights[column], x, total)
+
     def add_float32(self, block: Value, rows: list[Value]) -> None:
-        e, reader = self.e, self.reader
-        scales = reader.next_scales(self.columns) if reader.form.quantized else [None] * len(self.columns)
-        for index in range(BLOCK):
-            weights = {c: reader.weights(block, index, c, scale) for c, scale in zip(self.columns, scales, strict=True)}
+        e, reader, size = self.e, self.reader, BLOCK // self.reader.form.parts
+        if not reader.form.quantized:
+            self._products(block, rows, range(BLOCK), {}, totals := {key: e.load(at) for key, at in self.sums.items()})
+            for key, slot in self.sums.items():
+                e.store(totals[key], slot)
+            return
+        for part, groups in enumerate(reader.next_groups(self.columns)):
+            totals, zeros = dict.fromkeys(self.sums, reader.floats(0.0)), {c: group.zero for c, group in groups.items()}
+            self._products(block, rows, range(part * size, (part + 1) * size), zeros, totals)
             for (row, column), slot in self.sums.items():
-                x = e.splat(e.read(F32, rows[row], 4 * index), self.lanes)
-                e.store(e.madd(weights[column], x, e.load(slot)), slot)
+                scale = e.fmul(groups[column].scale, reader.floats(reader.unit))
+                e.store(e.madd(totals[row, column], scale, e.load(slot)), slot)
 
     def add_bfloat16(self, block: Value, rows: list[Value]) -> None:
         e, reader = self.e, self.reader
@@ -90,21 +111,31 @@ class _Tile:
                 e.store(e.invoke("llvm.x86.avx512bf16.dpbf16ps.512", reader.floats, e.load(slot), *pairs), slot)
 
     def add_int8(self, block: Value, rows: list[Value]) -> None:
-        e, reader = self.e, self.reader
-        totals = {key: e.splat(e.read(I32, rows[key[0]], BLOCK + 4), self.lanes) for key in self.sums}
-        (self._sum_vnni if reader.isa.vnni else self._sum_pairs)(block, rows, totals)
-        scales = dict(zip(self.columns, reader.next_scales(self.columns), strict=True))
-        for (row, column), slot in self.sums.items():
-            scale = e.fmul(scales[column], e.splat(e.read(F32, rows[row], BLOCK), self.lanes))
-            e.store(e.madd(e.sitofp(totals[row, column], reader.floats), scale, e.load(slot)), slot)
+        e, reader, form = self.e, self.reader, self.reader.form
+        for part, groups in enumerate(reader.next_groups(self.columns)):
+            offsets = [e.splat(e.read(I32, row, BLOCK + 4 + 4 * part), self.lanes) for row in rows]
+            totals = {key: reader.ints(0) if form.zeros else offsets[key[0]] for key in self.sums}
+            steps = range(part, BLOCK // 4, form.parts)
+            (self._sum_vnni if reader.isa.vnni else self._sum_pairs)(block, rows, steps, totals)
+            for (row, column), slot in self.sums.items():
+                total, group = e.sitofp(totals[row, column], reader.floats), groups[column]
+                if form.zeros:
+                    total = e.madd(e.bitcast(offsets[row], reader.floats), group.zero, total)
+                scale = e.fmul(group.scale, e.splat(e.read(F32, rows[row], BLOCK), self.lanes))
+                e.store(e.madd(total, scale, e.load(slot)), slot)
 
     def _nibbles(self, block: Value, word: int, column: int, high: int) -> Value:
-        ints = self.reader.ints
-        return self.e.and_(self.e.lshr(self.reader.word(block, word, column), ints(4 * high)), ints(0x0F0F0F0F))
+        e, ints, octets = self.e, self.reader.ints, Vec(I8, 4 * self.lanes)
+        codes = e.and_(e.lshr(self.reader.word(block, word, column), ints(4 * high)), ints(0x0F0F0F0F))
+        if self.reader.form.integer:
+            return codes
+        table = octets([int(2 * value) + _FP4_OFFSET for value in FP4] * (self.lanes // 4))
+        name = "llvm.x86.avx512.pshuf.b.512" if self.lanes == 16 else "llvm.x86.avx2.pshuf.b"
+        return e.bitcast(e.invoke(name, octets, table, e.bitcast(codes, octets)), ints)
 
-    def _sum_vnni(self, block: Value, rows: list[Value], totals: dict[tuple[int, int], Value]) -> None:
+    def _sum_vnni(self, block: Value, rows: list[Value], steps: range, totals: _Sums) -> None:
         e, reader = self.e, self.reader
-        for step in range(BLOCK // 4):
+        for step in steps:
             for (row, column), total in totals.items():
                 if reader.form.bits == 4:
                     codes = self._nibbles(block, step // 2, column, step % 2)
@@ -114,19 +145,20 @@ class _Tile:
                 name = f"llvm.x86.avx512.vpdpbusd.{32 * self.lanes}"
                 totals[row, column] = e.invoke(name, reader.ints, total, codes, x)
 
-    def _sum_pairs(self, block: Value, rows: list[Value], totals: dict[tuple[int, int], Value]) -> None:
+    def _sum_pairs(self, block: Value, rows: list[Value], steps: range, totals: _Sums) -> None:
         """Without VNNI, products add up in 16 bits. A block of nibbles just fits, so 8-bit codes go as two nibbles."""
-        e, bits = self.e, self.reader.form.bits
+        e, form = self.e, self.reader.form
         octets, shorts = Vec(I8, 4 * self.lanes), Vec(I16, 2 * self.lanes)
         multiply, widen = (
             ("llvm.x86.avx512.pmaddubs.w.512", "llvm.x86.avx512.pmaddw.d.512")
             if self.lanes == 16
             else ("llvm.x86.avx2.pmadd.ub.sw", "llvm.x86.avx2.pmadd.wd")
         )
-        for high in range(bits // 4):
+        runs = [steps] if form.integer else [steps[first : first + 4] for first in range(0, len(steps), 4)]
+        for high, run in itertools.product(range(form.bits // 4), runs):
             partial = dict.fromkeys(totals, shorts(0))
-            for step in range(BLOCK // 4):
-                word, half = divmod(step, 2) if bits == 4 else (step, high)
+            for step in run:
+                word, half = divmod(step, 2) if form.bits == 4 else (step, high)
                 for row, column in totals:
                     codes = e.bitcast(self._nibbles(block, word, column, half), octets)
                     x = e.bitcast(e.splat(e.read(I32, rows[row], 4 * step), self.lanes), octets)
@@ -160,7 +192,7 @@ def _emit_dot(
                 reader.rewind()
                 with e.loop(blocks) as block:
                     ahead.step()
-                    getattr(tile, f"add_{kind}")(block, [e.index(at, block, BLOCK_BYTES[kind]) for at in starts])
+                    getattr(tile, f"add_{kind}")(block, [e.index(at, block, block_bytes(form, isa)) for at in starts])
                 for (row, c), slot in tile.sums.items():
                     e.write(e.load(slot), e.index(out, first, 4 * PANEL), 4 * (PANEL * row + isa.lanes * c))
 
@@ -178,9 +210,8 @@ def _dot(panel: int, rows: int, count: int, out: int, blocks: int, group_blocks:
 
 
 @functools.cache
-def microkernels(element: str, scale: str, isa: Isa) -> tuple[Kernel, Kernel]:
-    """`_encode` and `_dot` for these types."""
-    form, variant = Format(element, scale=scale), f"{element}_{scale}_{isa.name}"
-    encode = procedure(3, functools.partial(_emit_encode, form, encoding(form, isa)))
+def microkernels(form: Format, isa: Isa) -> tuple[Kernel, Kernel]:
+    """`_encode` and `_dot` for a format's essence."""
+    variant, encode = f"{form.tag}_{isa.name}", procedure(3, functools.partial(_emit_encode, form, isa))
     dot = procedure(6, functools.partial(_emit_dot, form, isa))
     return Kernel(_encode, variant, _body=encode), Kernel(_dot, variant, _body=dot)

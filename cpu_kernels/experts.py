@@ -15,6 +15,7 @@ from typing import Any
 import numpy as np
 
 from cpu_kernels import vectors as v
+from cpu_kernels.activation import activate, activation_at, describe_activation
 from cpu_kernels.intrinsics import call3, clock, filled, floats, int32s, int64s, prefetch, record
 from cpu_kernels.jit import Kernel, helper
 from cpu_kernels.layout import BLOCK, PANEL, ExpertLayout, ceil_div
@@ -27,6 +28,7 @@ from cpu_kernels.matmul import (
     describe,
     encode_row,
     gather,
+    gather_ordered,
     input_at,
     matrix_at,
     multiply,
@@ -46,7 +48,10 @@ _JOB, _job_at = record(
     "input layer successor unit_count top_k tokens ids weights out "
     "encoded tiled counts order units sources places inner results"
 )
-_LAYER, _layer_at = record("up down experts homes forecast stats picks up_slices down_slices down_panels down_tasks")
+_LAYER, _layer_at = record(
+    "up down experts homes forecast stats picks up_slices down_slices down_panels down_tasks "
+    "activation orders orders_stride"
+)
 _UNIT_BYTES, _SLICE_BYTES = _UNIT.itemsize, _SLICE.itemsize
 _COMBINE_COLUMNS = 512
 _CACHED_BYTES = 8 << 20  # of results: more would only push the weights out of the caches
@@ -119,7 +124,7 @@ def _plan(arguments: int, task: int, scratch: int) -> int:
                 int32s(job.sources)[counts[ids[pair]]] = token
                 counts[ids[pair]] += 1
     job.unit_count = units
-    following(scratch, 1).tasks = tokens if units else 0
+    following(scratch, 1).tasks = tokens if units and not layer.orders else 0
     following(scratch, 2).tasks = units * up.panels
     following(scratch, 3).tasks = units * layer.down_tasks
     following(scratch, 4).tasks = tokens * ((down.outputs + _COMBINE_COLUMNS - 1) // _COMBINE_COLUMNS)
@@ -184,14 +189,19 @@ def _gate_and_up(arguments: int, task: int, scratch: int) -> int:
         unit.tiled != 0,
         part.origin + unit.place * part.stride + 2 * block * up.panel_bytes,
     )
-    operand = gather(rows, job.sources + 4 * unit.first, count, tiled, index, scratch)
+    picks, kind = job.sources + 4 * unit.first, activation_at(layer.activation)
+    if layer.orders:
+        orders = layer.orders + unit.place * layer.orders_stride
+        operand, second = gather_ordered(rows, orders, picks, count, tiled, index, scratch)
+    else:
+        operand = second = gather(rows, picks, count, tiled, index, scratch)
     for row in range(count if tiled else 0):
         prefetch(tile_address(unit.inner, down.blocks, row, block))
     multiply(up, panel, operand, count, tiled, scratch + RESULTS)
-    multiply(up, panel + up.panel_bytes, operand, count, tiled, scratch + SECOND_RESULTS)
+    multiply(up, panel + up.panel_bytes, second, count, tiled, scratch + SECOND_RESULTS)
     for row in range(count):
         gates, ups = scratch + RESULTS + 4 * PANEL * row, scratch + SECOND_RESULTS + 4 * PANEL * row
-        low, high = v.silu(v.load(gates)) * v.load(ups), v.silu(v.load(gates + 64)) * v.load(ups + 64)
+        low, high = activate(kind, v.load(gates), v.load(ups)), activate(kind, v.load(gates + 64), v.load(ups + 64))
         if tiled:
             target = tile_address(unit.inner, down.blocks, row, block)
             v.store_bf16(target, low)
@@ -276,6 +286,7 @@ class Experts:
         self.picks = np.zeros(count, np.int64)  # rows that each expert has served
         self.forecast = np.full(FORECAST, -1, np.int32)  # the ids that one token will probably pick: only a hint
         self._up, self._down = describe(layout.up, pool.isa), describe(layout.down, pool.isa, spiky=True)
+        self._activation = describe_activation(layout.activation)
         self._down_panels = max(1, TASK_BYTES // layout.down.panel_bytes)
         self._down_tasks = ceil_div(layout.down.panels, self._down_panels)
 
@@ -290,6 +301,7 @@ class Experts:
             up = slice(*(2 * panel * layout.up.panel_bytes for panel in ups))
             panels = (min(task * self._down_panels, layout.down.panels) for task in downs)
             down = slice(*(layout.down_offset + panel * layout.down.panel_bytes for panel in panels))
+            down = slice(down.start, layout.nbytes) if bounds[1] == ranks[-1] else down  # with the orders
             middle, size = up.stop - up.start, up.stop - up.start + down.stop - down.start
             memory = allocate(len(held) * size).reshape(len(held), size)
             if (node := pool.teams[index].node) is not None:
@@ -303,11 +315,15 @@ class Experts:
         arrays = {"up": self._up, "down": self._down, "homes": self.homes, "forecast": self.forecast}
         arrays |= {
             "stats": self.stats,
+            "activation": self._activation,
             "picks": self.picks,
             "up_slices": self._tables[0],
             "down_slices": self._tables[1],
         }
         sizes = {"experts": len(self.homes), "down_panels": self._down_panels, "down_tasks": self._down_tasks}
+        if self.layout.up_format.ordered:
+            last, tail = self.slices[-1][0], 2 * self.layout.up.order_bytes
+            sizes |= {"orders": last.ctypes.data + last.shape[1] - tail, "orders_stride": last.shape[1]}
         return filled(_LAYER, **sizes, **{name: array.ctypes.data for name, array in arrays.items()})
 
     def store(self, expert: int, packed: np.ndarray) -> None:

@@ -6,14 +6,15 @@ codes for each span, in the weights' byte order, and then the spans' float32 sca
 """
 
 import functools
+import itertools
 from typing import Any
 
 from cpu_kernels import dot
-from cpu_kernels.emit import F32, I64, Emitter, Value, Vec, procedure
+from cpu_kernels.emit import F32, I8, I64, Emitter, Value, Vec, procedure
 from cpu_kernels.isa import Isa
 from cpu_kernels.jit import Kernel
 from cpu_kernels.layout import BLOCK, PANEL, Format, ceil_div
-from cpu_kernels.panel import WORD_ROW, PanelReader, Prefetcher
+from cpu_kernels.panel import WORD_ROW, Group, PanelReader, Prefetcher
 from cpu_kernels.tiles import TILE_BYTES, TILE_ROWS, TileUnit, row_pairs
 
 SPAN = 128
@@ -24,7 +25,7 @@ _body: Any = None  # each variant's generated code
 
 
 def supports(form: Format) -> bool:
-    return form.quantized and form.group % SPAN == 0
+    return form.integer and form.group % SPAN == 0 and not form.ordered and not (form.zeros and form.bits == 8)
 
 
 def row_lines(inputs: int) -> int:
@@ -39,18 +40,23 @@ def _emit_encode(form: Format, e: Emitter, source: Value, target: Value, blocks:
     with e.loop(spans) as span:
         _, codes, scale = dot.to_int8(e, form, e.read(Vec(F32, SPAN), e.index(source, span, 4 * SPAN)))
         e.write(codes, e.index(target, span, SPAN))
-        e.write(e.fmul(scale, F32(2.0 ** (form.bits - 8))), e.index(scales, span, 4))
+        e.write(e.fmul(scale, F32(1 if form.zeros else 2.0 ** (form.bits - 8))), e.index(scales, span, 4))
 
 
-def _decode_block(reader: PanelReader, block: Value, target: Value) -> None:
-    """Write a block as 8 rows of 4 signed bytes by 32 outputs. A nibble takes the top of its byte."""
-    e, ints, bits = reader.e, reader.ints, reader.form.bits
-    for row in range(BLOCK // 4):
-        for column in range(2):
-            codes = reader.word(block, row * bits // 8, column)
-            if bits == 4:
+def _decode_block(reader: PanelReader, block: Value, groups: dict[int, Group], target: Value) -> None:
+    """Write a block as 8 rows of 4 signed bytes by 32 outputs. A nibble takes the top of its byte, if it fits there."""
+    e, ints, form, octets = reader.e, reader.ints, reader.form, Vec(I8, 64)
+    for row, column in itertools.product(range(BLOCK // 4), range(2)):
+        codes = reader.word(block, row * form.bits // 8, column)
+        if form.zeros:
+            zeros = e.mul(e.fptosi(groups[column].zero, ints), ints(0x01010101))
+            codes = e.and_(e.lshr(codes, ints(4 * (row % 2))), ints(0x0F0F0F0F))
+            codes = e.sub(e.bitcast(codes, octets), e.bitcast(zeros, octets))
+        else:
+            if form.bits == 4:
                 codes = e.and_(codes if row % 2 else e.shl(codes, ints(4)), ints(0xF0F0F0F0 - 2**32))
-            e.write(e.xor(codes, ints(0x80808080 - 2**32)), target, row * WORD_ROW + 64 * column)
+            codes = e.xor(codes, ints(0x80808080 - 2**32))
+        e.write(codes, target, row * WORD_ROW + 64 * column)
 
 
 def _emit(form: Format, isa: Isa, unit_type: type[TileUnit], e: Emitter, *arguments: Value) -> None:
@@ -105,9 +111,10 @@ def _emit(form: Format, isa: Isa, unit_type: type[TileUnit], e: Emitter, *argume
         e.write(Vec(F32, _CHUNK_SPANS * PANEL)(0.0), weight_scales)
         with e.loop(e.least(e.sub(blocks, start), I64(_CHUNK_BLOCKS))) as block:
             ahead.step()
-            _decode_block(reader, e.add(start, block), e.index(decoded, block, TILE_BYTES))
-            for column, scale in enumerate(reader.next_scales(range(2))):
-                e.write(scale, e.index(weight_scales, e.udiv(block, I64(_SPAN_BLOCKS)), 4 * PANEL), 64 * column)
+            (groups,) = reader.next_groups(range(2))
+            _decode_block(reader, e.add(start, block), groups, e.index(decoded, block, TILE_BYTES))
+            for column, group in groups.items():
+                e.write(group.scale, e.index(weight_scales, e.udiv(block, I64(_SPAN_BLOCKS)), 4 * PANEL), 64 * column)
         with e.loop(count, step=2 * TILE_ROWS) as row:
             for height in row_pairs(e, row, count):
                 multiply(row, height, first_span)
@@ -127,7 +134,7 @@ def _integer_tiles(panel: int, rows: int, count: int, out: int, blocks: int, gro
 
 
 @functools.cache
-def microkernels(element: str, scale: str, isa: Isa, unit_type: type[TileUnit] = TileUnit) -> tuple[Kernel, Kernel]:
-    form, variant = Format(element, scale=scale), f"{element}_{scale}_{unit_type.__name__}"
+def microkernels(form: Format, isa: Isa, unit_type: type[TileUnit] = TileUnit) -> tuple[Kernel, Kernel]:
     encode, body = procedure(3, functools.partial(_emit_encode, form)), functools.partial(_emit, form, isa, unit_type)
-    return Kernel(_encode_spans, element, _body=encode), Kernel(_integer_tiles, variant, _body=procedure(6, body))
+    tiles = Kernel(_integer_tiles, f"{form.tag}_{unit_type.__name__}", _body=procedure(6, body))
+    return Kernel(_encode_spans, form.tag, _body=encode), tiles

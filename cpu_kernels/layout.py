@@ -2,20 +2,29 @@
 
 A matrix is a run of panels, each holding 32 outputs:
 
-    scales  [groups, 32]                 absent for float weights
-    words   [inputs * bits / 32, 32]     int32; one column an output
+    groups   [groups]                  32 scales and then, if the format has them, 32 zero points of a byte each.
+                                       Absent for float weights, and padded to 64 bytes
+    words    [inputs * bits / 32, 32]  int32; one column an output
+    factors  [32]                      float32, if the scales are e4m3: they multiply the sums
+    biases   [32]                      float32, if the matrix has them
 
-Inputs come in blocks of 32. With P = 16 / bits, word 4a + t of a block holds input 8(aP + i) + 2t + h at bit
-bits * i + 16h, for i < P and h < 2. So one shift and mask yields two neighbouring inputs in the halves of a word, which
-is the operand form of both AMX and tensor cores. 16-bit and 32-bit weights keep their natural order. An integer weight
-is (code - 2^(bits - 1)) * scale. Outputs and inputs are padded with zero bytes to multiples of 32.
+Inputs come in blocks of 32. With P = 16 / bits, word 4a + t of a block holds input 8(aP + i) + 2t + h in half h, for
+i < P and h < 2, at the place that `Format.shifts` gives for i. So one shift and mask yields two neighbouring inputs,
+which is the operand form of both AMX and tensor cores. 16-bit and 32-bit weights keep their natural order. An integer
+weight is (code - zero point) * scale, with 2^(bits - 1) where there are no zero points. Outputs and inputs are padded
+with zero bytes to multiples of 32.
+
+In an ordered format, the inputs are sorted by group. The panels are followed by that order, as int32.
 """
 
 from dataclasses import dataclass
+from functools import cached_property
 
 PANEL = 32  # outputs in a panel
 BLOCK = 32  # inputs in a block
-BITS = {"int4": 4, "int8": 8, "bfloat16": 16, "float16": 16, "float32": 32}
+BITS = {"int4": 4, "int8": 8, "fp4": 4, "fp8": 8, "bfloat16": 16, "float16": 16, "float32": 32, "e8m0": 8, "e4m3": 8}
+FP4 = tuple(sign * size for sign in (1, -1) for size in (0, 0.5, 1, 1.5, 2, 3, 4, 6))
+NO_LIMIT = 3e38
 
 
 def ceil_div(a: int, b: int) -> int:
@@ -24,9 +33,12 @@ def ceil_div(a: int, b: int) -> int:
 
 @dataclass(frozen=True)
 class Format:
-    element: str  # a key of BITS
-    group: int = 0  # inputs that share a scale: a multiple of 32, or 0 for a whole row
-    scale: str = "bfloat16"
+    element: str  # int4, int8, fp4 (e2m1), fp8 (e4m3), or the name of a torch float
+    group: int = 0  # inputs that share a scale: a multiple of 32, 16 for fp4, or 0 for a whole row
+    scale: str = "bfloat16"  # the name of a torch float, e8m0 or e4m3
+    zeros: bool = False
+    ordered: bool = False
+    activations: str = ""  # int8 or fp8, if the checkpoint is made for inputs of that type
 
     @property
     def bits(self) -> int:
@@ -34,23 +46,62 @@ class Format:
 
     @property
     def quantized(self) -> bool:
+        return self.bits <= 8
+
+    @property
+    def integer(self) -> bool:
         return self.element.startswith("int")
+
+    @property
+    def exponent_bits(self) -> int:
+        return {"fp4": 2, "fp8": 4}.get(self.element, 0)
 
     @property
     def scale_bytes(self) -> int:
         return BITS[self.scale] // 8 if self.quantized else 0
 
+    @property
+    def group_bytes(self) -> int:
+        return PANEL * (self.scale_bytes + self.zeros)
+
+    @property
+    def parts(self) -> int:
+        """Groups in a block."""
+        return 2 if self.group == BLOCK // 2 else 1
+
+    @property
+    def factored(self) -> bool:
+        return self.scale == "e4m3"
+
+    def essence(self) -> "Format":
+        """All that a CPU microkernel depends on."""
+        return Format(self.element, self.group * (self.parts - 1), self.scale, self.zeros)
+
+    @property
+    def tag(self) -> str:
+        return f"{self.element}_{self.group}_{self.scale}" + "_zeros" * self.zeros
+
     def __str__(self) -> str:
         if not self.quantized:
             return self.element
-        return f"{self.element} in groups of {self.group}" if self.group else f"{self.element} per channel"
+        name = {"e8m0": "mx", "e4m3": "nv"}.get(self.scale, "") + self.element
+        extras = {"zero points": self.zeros, "act-order": self.ordered, f"{self.activations} inputs": self.activations}
+        listed = " and ".join(extra for extra, present in extras.items() if present)
+        return f"{name} {f'in groups of {self.group}' if self.group else 'per channel'}" + f" with {listed}" * bool(
+            listed
+        )
+
+    @property
+    def shifts(self) -> tuple[int, ...]:
+        """Where each pair of a word starts in both halves. A block's first 16 inputs take the low nibbles."""
+        return 0, 8, 4, 12
 
     def position(self, index: int) -> tuple[int, int]:
         """The word of a block, and the bit in it, where input `index` of that block starts."""
         if self.bits == 32:
             return index, 0
         a, i = divmod(index // 8, 16 // self.bits)
-        return 4 * a + index % 8 // 2, self.bits * i + 16 * (index % 2)
+        return 4 * a + index % 8 // 2, self.shifts[i] + 16 * (index % 2)
 
 
 @dataclass(frozen=True)
@@ -60,6 +111,7 @@ class Layout:
     format: Format
     outputs: int
     inputs: int
+    biased: bool = False
 
     @property
     def panels(self) -> int:
@@ -71,48 +123,91 @@ class Layout:
 
     @property
     def group_blocks(self) -> int:
-        return self.format.group // BLOCK or self.blocks
+        return ceil_div(self.format.group, BLOCK) or self.blocks
 
     @property
     def groups(self) -> int:
-        return ceil_div(self.blocks, self.group_blocks)
+        return ceil_div(self.blocks, self.group_blocks) * self.format.parts
+
+    @cached_property
+    def words_offset(self) -> int:
+        return ceil_div(self.groups * self.format.group_bytes, 64) * 64
+
+    @cached_property
+    def factors_offset(self) -> int:
+        return self.words_offset + self.blocks * BLOCK * PANEL * self.format.bits // 8
 
     @property
-    def scale_bytes(self) -> int:
-        """Where a panel's words begin."""
-        return self.groups * PANEL * self.format.scale_bytes
+    def biases_offset(self) -> int:
+        return self.factors_offset + 4 * PANEL * self.format.factored
 
-    @property
+    @cached_property
     def panel_bytes(self) -> int:
-        return self.scale_bytes + self.blocks * BLOCK * PANEL * self.format.bits // 8
+        return self.biases_offset + 4 * PANEL * self.biased
 
     @property
-    def nbytes(self) -> int:
+    def order_offset(self) -> int:
         return self.panels * self.panel_bytes
+
+    @property
+    def order_bytes(self) -> int:
+        return 4 * self.blocks * BLOCK * self.format.ordered
+
+    @cached_property
+    def nbytes(self) -> int:
+        return self.order_offset + self.order_bytes
+
+
+@dataclass(frozen=True)
+class Activation:
+    """With g = min(gate, gate_limit): min(g * share(g), limit) * (clamp(up, -up_limit, up_limit) + up_offset).
+
+    share(g) is sigmoid(slope * g + cubic * g^3), or with `normal` the normal distribution function.
+    """
+
+    slope: float = 1.0
+    cubic: float = 0.0
+    normal: bool = False
+    gate_limit: float = NO_LIMIT
+    limit: float = NO_LIMIT
+    up_limit: float = NO_LIMIT
+    up_offset: float = 0.0
+
+
+SWIGLU = Activation()
 
 
 @dataclass(frozen=True)
 class ExpertLayout:
-    """One expert: gate and up panels in turn, so that a task reads a matching pair as one run, then down panels."""
+    """One expert: gate and up panels in turn, so that a task reads a matching pair as one run, then down panels.
+
+    The orders of gate and of up come last. Down needs none: the outputs of gate and up are in its order.
+    """
 
     hidden: int
     inner: int
     up_format: Format  # of gate and up
     down_format: Format
+    biased: bool = False
+    activation: Activation = SWIGLU
 
-    @property
+    @cached_property
     def up(self) -> Layout:
         """Of gate, and of up."""
-        return Layout(self.up_format, self.inner, self.hidden)
+        return Layout(self.up_format, self.inner, self.hidden, self.biased)
 
-    @property
+    @cached_property
     def down(self) -> Layout:
-        return Layout(self.down_format, self.hidden, self.inner)
+        return Layout(self.down_format, self.hidden, self.inner, self.biased)
 
-    @property
+    @cached_property
     def down_offset(self) -> int:
-        return 2 * self.up.nbytes
+        return 2 * self.up.order_offset
 
     @property
-    def nbytes(self) -> int:
+    def order_offset(self) -> int:
         return self.down_offset + self.down.nbytes
+
+    @cached_property
+    def nbytes(self) -> int:
+        return self.order_offset + 2 * self.up.order_bytes

@@ -20,7 +20,7 @@ from cpu_kernels.matmul import (
 )
 from cpu_kernels.pool import Pool, Stage
 
-_LINEAR, _linear_at = record("input weights bias out rows task_panels unit_tasks")
+_LINEAR, _linear_at = record("input weights out rows task_panels unit_tasks")
 
 
 @Kernel
@@ -40,39 +40,37 @@ def _linear(arguments: int, task: int, scratch: int) -> int:
         for row in range(count):
             source = scratch + RESULTS + 4 * PANEL * row
             target = job.out + 4 * ((first + row) * matrix.outputs + panel * PANEL)
-            if width == PANEL and not job.bias:
+            if width == PANEL:
                 v.copy_line(target, source)
                 v.copy_line(target + 64, source + 64)
             else:
                 for i in range(width):
-                    floats(target)[i] = floats(source)[i] + (floats(job.bias)[panel * PANEL + i] if job.bias else 0)
+                    floats(target)[i] = floats(source)[i]
     return 0
 
 
-def linear(
-    pool: Pool, layout: Layout, weights: np.ndarray, bias: np.ndarray | None, x: np.ndarray, out: np.ndarray
-) -> list[Stage]:
+def linear(pool: Pool, layout: Layout, weights: np.ndarray, x: np.ndarray, out: np.ndarray) -> list[Stage]:
     """out = x @ weights.T + bias.
 
     weights  [layout.nbytes]  uint8, packed
-    x        [rows, inputs]   float32, contiguous, as are bias [outputs] and out [rows, outputs]
+    x        [rows, inputs]   float32, contiguous, as is out [rows, outputs]
     """
     matrix, rows = describe(layout, pool.isa), len(x)
     tiled = rows >= matrix["tiled_rows"][0]
     row_bytes = int(64 * matrix["lines"][0] if tiled else layout.blocks * matrix["block_bytes"][0])
     buffers, memory = pool.workspace.carve(**{"tiled" if tiled else "encoded": rows * row_bytes})
-    source = filled(INPUT, matrix=matrix.ctypes.data, source=x.ctypes.data, **buffers)
+    order = (weights.ctypes.data + layout.order_offset) * layout.format.ordered
+    source = filled(INPUT, matrix=matrix.ctypes.data, source=x.ctypes.data, order=order, **buffers)
     task_panels = max(1, TASK_BYTES // layout.panel_bytes)
     unit_tasks = ceil_div(layout.panels, task_panels)
     arguments = filled(
         _LINEAR,
         input=source.ctypes.data,
         weights=weights.ctypes.data,
-        bias=0 if bias is None else bias.ctypes.data,
         out=out.ctypes.data,
         rows=rows,
         task_panels=task_panels,
         unit_tasks=unit_tasks,
     )
     tasks = ceil_div(rows, int(matrix["unit_rows"][0])) * unit_tasks
-    return [Stage(encode_row, source, rows, (x, memory)), Stage(_linear, arguments, tasks, (weights, bias, out))]
+    return [Stage(encode_row, source, rows, (x, memory)), Stage(_linear, arguments, tasks, (weights, out))]

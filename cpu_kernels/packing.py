@@ -1,5 +1,7 @@
 """Moves weights from a checkpoint's row-by-row order into panels, and quantizes float rows."""
 
+from typing import NamedTuple
+
 import numpy as np
 
 from cpu_kernels import vectors as v
@@ -7,7 +9,18 @@ from cpu_kernels.intrinsics import floats, int32s, uint8s, uint16s
 from cpu_kernels.jit import Kernel, helper
 from cpu_kernels.layout import BLOCK, PANEL, Format, Layout, ceil_div
 
-_INFINITY = {"bfloat16": 0x7F80, "float16": 0x7C00, "float32": 0x7F800000}
+# Scales that have all these bits set are not finite.
+_INFINITY = {"bfloat16": 0x7F80, "float16": 0x7C00, "float32": 0x7F800000, "e8m0": 0xFF, "e4m3": 0x7F}
+
+
+class Rows(NamedTuple):
+    """Some rows of a matrix, as any dtype of the right width, with what its format has."""
+
+    values: np.ndarray  # [rows, ...]: each row's elements in order, lowest bits first
+    scales: np.ndarray | None = None  # [rows, groups]
+    zeros: np.ndarray | None = None  # uint8 [rows, groups]
+    factors: np.ndarray | None = None  # float32 [rows]
+    biases: np.ndarray | None = None  # float32 [rows]
 
 
 @helper
@@ -19,7 +32,7 @@ def _pack_row(source: int, target: int, blocks: int, bits: int) -> None:
             for i in range(pairs):
                 at = 16 * block + 4 * (word // 4 * pairs + i) + word % 4
                 pair = uint8s(source)[at] if bits == 4 else uint16s(source)[at]
-                packed |= ((pair & mask) | (pair >> bits << 16)) << (bits * i)
+                packed |= ((pair & mask) | (pair >> bits << 16)) << (i % 2 * 8 + i // 2 * 4)
             words[(block * bits + word) * PANEL] = packed
 
 
@@ -39,20 +52,49 @@ def _pack_words(source: int, target: int, first: int, rows: int, stride: int, bl
 
 
 @Kernel
-def _pack_scales(source: int, target: int, first: int, rows: int, stride: int, groups: int, infinity: int) -> int:
-    """`infinity` has the bits of that value in the scales' type. Returns 1 if all are finite."""
+def _pack_columns(
+    source: int, target: int, first: int, rows: int, stride: int, count: int, width: int, step: int, infinity: int
+) -> int:
+    """Each row's `count` items of `width` bytes go `step` bytes apart. Returns 1 if none has all bits of `infinity`."""
     finite = True
     for row in range(rows):
-        panel, column = target + (first + row) // PANEL * stride, (first + row) % PANEL
-        for group in range(groups):
-            if infinity < 1 << 16:
-                bits = np.int32(uint16s(source)[row * groups + group])
-                uint16s(panel)[group * PANEL + column] = bits
+        column = target + (first + row) // PANEL * stride + (first + row) % PANEL * width
+        for index in range(count):
+            if width == 1:
+                bits = np.int32(uint8s(source)[row * count + index])
+                uint8s(column + index * step)[0] = bits
+            elif width == 2:
+                bits = np.int32(uint16s(source)[row * count + index])
+                uint16s(column + index * step)[0] = bits
             else:
-                bits = int32s(source)[row * groups + group]
-                int32s(panel)[group * PANEL + column] = bits
+                bits = int32s(source)[row * count + index]
+                int32s(column + index * step)[0] = bits
             finite &= bits & infinity != infinity
     return finite
+
+
+@Kernel
+def _reorder(source: int, target: int, order: int, rows: int, inputs: int, bits: int) -> int:
+    for row in range(rows):
+        codes, out, at = (
+            uint8s(source + row * inputs * bits // 8),
+            uint8s(target + row * inputs * bits // 8),
+            int32s(order),
+        )
+        for i in range(inputs * bits // 8):
+            if bits == 8:
+                out[i] = codes[at[i]]
+            else:
+                low, high = at[2 * i], at[2 * i + 1]
+                out[i] = codes[low >> 1] >> 4 * (low & 1) & 15 | codes[high >> 1] >> 4 * (high & 1) << 4
+    return 0
+
+
+def reorder(values: np.ndarray, order: np.ndarray, bits: int) -> np.ndarray:
+    """Contiguous uint8 rows of codes, with their columns in an int32 `order`, which must be a permutation."""
+    out = np.empty_like(values)
+    _reorder(values.ctypes.data, out.ctypes.data, order.ctypes.data, len(values), len(order), bits)
+    return out
 
 
 def _padded_bytes(rows: np.ndarray, width: int) -> np.ndarray:
@@ -60,26 +102,30 @@ def _padded_bytes(rows: np.ndarray, width: int) -> np.ndarray:
     return data if data.shape[1] == width else np.pad(data, ((0, 0), (0, width - data.shape[1])))
 
 
-def pack(
-    layout: Layout, values: np.ndarray, scales: np.ndarray | None, target: np.ndarray, first: int = 0, every: int = 1
-) -> bool:
-    """Write rows `first` onwards of a matrix into `target`, which starts zeroed. Other rows are left alone.
+def pack(layout: Layout, given: Rows, target: np.ndarray, first: int = 0, every: int = 1) -> bool:
+    """Write rows `first` onwards of a matrix into uint8 `target`, which starts zeroed. Other rows are left alone.
 
-    values  [rows, ...]     each row's elements in order, lowest bits first, as any dtype
-    scales  [rows, groups]  of the format's scale type, as any dtype of that width; None for float weights
-    target  [bytes]         uint8; the matrix takes one panel in `every`
-
-    Returns whether all scales are finite.
+    The matrix takes one panel in `every`. Returns whether all scales are finite.
     """
-    rows, stride, form = len(values), every * layout.panel_bytes, layout.format
+    rows, stride, form = len(given.values), every * layout.panel_bytes, layout.format
     if first + rows > layout.outputs or target.nbytes < (layout.panels - 1) * stride + layout.panel_bytes:
         raise ValueError(f"rows {first} to {first + rows} of {layout} do not fit in {target.nbytes} bytes")
-    data, at = _padded_bytes(values, layout.blocks * BLOCK * form.bits // 8), target.ctypes.data
-    _pack_words(data.ctypes.data, at + layout.scale_bytes, first, rows, stride, layout.blocks, form.bits)
-    if scales is None:
-        return True
-    data = np.ascontiguousarray(scales).view(np.uint8).reshape(rows, layout.groups * form.scale_bytes)
-    return bool(_pack_scales(data.ctypes.data, at, first, rows, stride, layout.groups, _INFINITY[form.scale]))
+    data, at = _padded_bytes(given.values, layout.blocks * BLOCK * form.bits // 8), target.ctypes.data
+    _pack_words(data.ctypes.data, at + layout.words_offset, first, rows, stride, layout.blocks, form.bits)
+    finite = True
+    for items, offset, width, infinity in (
+        (given.scales, 0, form.scale_bytes, _INFINITY[form.scale]),
+        (given.zeros, PANEL * form.scale_bytes, 1, -1),
+        (given.factors, layout.factors_offset, 4, _INFINITY["float32"]),
+        (given.biases, layout.biases_offset, 4, -1),
+    ):
+        if items is not None:
+            data = np.ascontiguousarray(items).view(np.uint8).reshape(rows, -1)
+            if (count := data.shape[1] // width) > (layout.groups if offset < layout.words_offset else 1):
+                raise ValueError(f"{count} items a row do not fit in {layout}")
+            sizes = first, rows, stride, count, width, form.group_bytes
+            finite &= bool(_pack_columns(data.ctypes.data, at + offset, *sizes, infinity)) or infinity < 0
+    return finite
 
 
 @helper
@@ -139,7 +185,7 @@ def to_float32(values: np.ndarray, element: str) -> np.ndarray:
     return values.view(element).astype(np.float32)
 
 
-def quantize(values: np.ndarray, element: str, form: Format) -> tuple[np.ndarray, np.ndarray]:
+def quantize(values: np.ndarray, element: str, form: Format) -> Rows:
     """Codes and bfloat16 scales for `pack`, from rows of floats of type `element`."""
     source = to_float32(values, element)
     rows, width = len(source), ceil_div(source.shape[1], BLOCK) * BLOCK
@@ -147,4 +193,4 @@ def quantize(values: np.ndarray, element: str, form: Format) -> tuple[np.ndarray
     codes = np.empty((rows, width * form.bits // 8), np.uint8)
     scales = np.empty((rows, ceil_div(width, group)), np.uint32)
     _quantize(source.ctypes.data, codes.ctypes.data, scales.ctypes.data, rows, width, group, form.bits)
-    return codes, (scales >> 16).astype(np.uint16)
+    return Rows(codes, (scales >> 16).astype(np.uint16))

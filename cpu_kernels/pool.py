@@ -145,10 +145,10 @@ class Pool:
         self.submit(job)
         self.sync()
 
-    def launch(self, stages: list[Stage]) -> None:
+    def launch(self, stages: list[Stage], wait: bool = True) -> None:
         """Run stages now, unless they are being recorded."""
         if self._recorded is None:
-            self.run(Job(stages))
+            (self.run if wait else self.submit)(Job(stages))
         else:
             self._recorded += stages
 

@@ -1,7 +1,7 @@
 """Generates the AMX microkernel: one panel times many rows, in bfloat16.
 
-Integer weights are scaled to bfloat16 a chunk at a time, in L1, and each chunk serves all rows. That serves groups that
-are too small for `integer_tiles`, and inputs that would lose too much in 8 bits.
+Quantized weights are scaled to bfloat16 a chunk at a time, in L1, and each chunk serves all rows. That serves formats
+that `integer_tiles` does not, and inputs that would lose too much in 8 bits.
 """
 
 import functools
@@ -68,10 +68,15 @@ def _decode_block(reader: PanelReader, block: Value, target: Value) -> None:
     """Write a block as 16 rows of input pairs by 32 outputs: how bfloat16 weights are packed."""
     e, ints = reader.e, reader.ints
     odd_halves = [index for lane in range(16) for index in (2 * lane + 1, 32 + 2 * lane + 1)]
-    for column, scale in enumerate(reader.next_scales(range(2))):
+    parts = reader.next_groups(range(2))
+    for column in range(2):
         pairs = []
         for index in range(0, BLOCK, 2):
-            both = [e.bitcast(reader.weights(block, index + i, column, scale), ints) for i in range(2)]
+            group = parts[index * len(parts) // BLOCK][column]
+            scale = e.fmul(group.scale, reader.floats(reader.unit))
+            both = [
+                e.bitcast(e.fmul(reader.weights(block, index + i, column, group.zero), scale), ints) for i in range(2)
+            ]
             low, high = (e.bitcast(e.add(bits, ints(0x8000)), Vec(I16, 32)) for bits in both)
             pairs.append(e.shuffle(low, high, odd_halves))
         for row, pair in enumerate(pairs):
@@ -132,6 +137,6 @@ def _tiles(panel: int, rows: int, count: int, out: int, blocks: int, group_block
 
 
 @functools.cache
-def microkernel(element: str, scale: str, isa: Isa, unit_type: type[TileUnit] = TileUnit) -> Kernel:
-    body = procedure(6, functools.partial(_emit, Format(element, scale=scale), isa, unit_type))
-    return Kernel(_tiles, f"{element}_{scale}_{unit_type.__name__}", _body=body)
+def microkernel(form: Format, isa: Isa, unit_type: type[TileUnit] = TileUnit) -> Kernel:
+    body = procedure(6, functools.partial(_emit, form, isa, unit_type))
+    return Kernel(_tiles, f"{form.tag}_{unit_type.__name__}", _body=body)

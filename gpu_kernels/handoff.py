@@ -159,7 +159,7 @@ def collect(
     reply: Tensor | None = None,
     flags: Flags | None = None,
     seconds: float = 0,
-) -> None:
+) -> Tensor:
     """out [tokens, hidden] = the weighted results [picks, hidden] of experts in `table`, plus the CPU's reply.
 
     With flags, wait up to `seconds` for that reply.
@@ -167,6 +167,7 @@ def collect(
     (tokens, hidden), block, native = out.shape, 1024, target(out.device).native
     arguments = results, ids, weights, table, reply, flags, int(seconds * 1e9), out, hidden, ids.shape[1], block, native
     _collect[tokens, triton.cdiv(hidden, block)](*arguments, **chain(out.device))
+    return out
 
 
 @triton.jit

@@ -11,8 +11,10 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from gpu_kernels import decode, matvec
-from gpu_kernels.target import await_inputs, chain, target
+from gpu_kernels import decode, inputs, matvec, panels
+from gpu_kernels.target import await_inputs, chain, constants, target
+
+_EXACT_ROWS = 48
 
 
 class Sorted(NamedTuple):
@@ -20,6 +22,7 @@ class Sorted(NamedTuple):
 
     order: Tensor  # int32 [picks]
     counts: Tensor  # int32 [experts]
+    ids: Tensor  # int32 [tokens, top_k]
 
 
 class Slots(NamedTuple):
@@ -31,6 +34,11 @@ class Slots(NamedTuple):
     picks: int | None = None  # of those experts, if the host knows
 
 
+class Rows(NamedTuple):
+    values: Tensor
+    scales: Tensor | None = None  # of each row, if the values have 8 bits
+
+
 class Tiles(NamedTuple):
     rows: int
     outputs: int
@@ -40,12 +48,12 @@ class Tiles(NamedTuple):
 
 
 @triton.jit
-def _find_rows(
+def find_rows(
     tile: tl.tensor, picks: tl.tensor, counts: tl.tensor, table: tl.tensor, experts: tl.tensor,
     MODE: tl.constexpr, EXPERTS: tl.constexpr, ROWS: tl.constexpr,
 ) -> tuple[tl.tensor, tl.tensor]:  # fmt: skip
     """A tile's slot, or -1, and its picks, padded with -1."""
-    rows = tl.arange(0, ROWS)
+    rows = tl.arange(0, triton.next_power_of_2(ROWS))
     if MODE == "direct":
         expert = tl.load(picks + tile)
         slot = tl.load(table + expert, mask=expert >= 0, other=-1)
@@ -65,145 +73,177 @@ def _find_rows(
 
 
 @triton.jit
-def _load_as_words(scales: tl.tensor, odd: tl.tensor) -> tl.tensor:
-    """Triton pipelines no load of under 32 bits, so a 16-bit scale comes with its neighbour."""
-    if scales.dtype.element_ty == tl.float32:
-        found = tl.load(scales)
+def _weights(
+    packed: tl.tensor, starts: tl.tensor, columns: tl.tensor, k: tl.tensor, TYPE: tl.constexpr, LAYOUT: tl.constexpr,
+    EARLY: tl.constexpr, NATIVE: tl.constexpr,
+) -> tl.tensor:  # fmt: skip
+    """An operand [outputs, inputs] from input k on. With EARLY, it has its scales."""
+    FORM: tl.constexpr = LAYOUT.format
+    if not FORM.quantized:
+        weights = decode.floats(packed, FORM).to(TYPE)
+    elif TYPE.primitive_bitwidth == 8:
+        weights = decode.octets(packed, TYPE, FORM)
     else:
-        both = tl.load((scales - odd).to(tl.pointer_type(tl.int32)))
-        found = (both >> (16 * odd)).to(tl.int16).to(scales.dtype.element_ty, bitcast=True)
-    return found
+        firsts = k + tl.arange(0, packed.shape[1])[None, :] * (128 // FORM.bits)
+        groups = firsts // (32 * LAYOUT.group_blocks) * FORM.parts
+        scales, later, offsets = None, None, None
+        if EARLY:
+            found = panels.scales(panels.raw_scales(starts, columns, groups, FORM, True), FORM) * decode.unit(
+                FORM, TYPE
+            )
+            scales = tl.broadcast_to(found.to(TYPE)[:, :, None], packed.shape)
+            later = scales
+            if FORM.parts == 2:
+                found = panels.scales(panels.raw_scales(starts, columns, groups + 1, FORM, True), FORM)
+                later = tl.broadcast_to(found.to(TYPE)[:, :, None], packed.shape)
+        if FORM.zeros:
+            found = (2 ** (FORM.bits - 1) - panels.zeros(starts, columns, groups, FORM, True)).to(tl.float32)
+            offsets = tl.broadcast_to(found.to(TYPE)[:, :, None], packed.shape)
+        weights = decode.codes(packed, scales, later, offsets, TYPE, FORM, NATIVE)
+    return weights
+
+
+@triton.jit
+def _dot(weights: tl.tensor, values: tl.tensor, sums: tl.tensor, NATIVE: tl.constexpr) -> tl.tensor:
+    sums = tl.dot(weights, values, sums, out_dtype=sums.dtype)
+    if NATIVE:
+        # Hopper multiplies in the background, and Triton 3.6 lets the next round overwrite the registers that hold the
+        # weights meanwhile. Touching the sums makes it wait.
+        KINDS: tl.constexpr = "=f,f" if sums.dtype == tl.float32 else "=r,r"
+        sums = tl.inline_asm_elementwise("mov.b32 $0, $1;", KINDS, [sums], sums.dtype, True, 1)
+    return sums
 
 
 @triton.jit(do_not_specialize=["tokens", "experts"])
 def _matmul(
-    x: tl.tensor, words: tl.tensor, scales: tl.tensor, out: tl.tensor, bias: tl.tensor,
-    picks: tl.tensor, counts: tl.tensor, table: tl.tensor, tokens: tl.tensor, experts: tl.tensor,
-    SLOT_BYTES: tl.constexpr, PANEL_BYTES: tl.constexpr, SCALE_BYTES: tl.constexpr, N: tl.constexpr, K: tl.constexpr,
-    ELEMENT: tl.constexpr, BITS: tl.constexpr, GROUP: tl.constexpr, GATED: tl.constexpr, PICKS_A_ROW: tl.constexpr,
-    MODE: tl.constexpr, EXPERTS: tl.constexpr, ROWS: tl.constexpr, BLOCK_N: tl.constexpr, BLOCK_K: tl.constexpr,
-    NATIVE: tl.constexpr, CHAINED: tl.constexpr,
+    x: tl.tensor, x_scales: tl.tensor, words: tl.tensor, out: tl.tensor, picks: tl.tensor, counts: tl.tensor,
+    table: tl.tensor, tokens: tl.tensor, experts: tl.tensor, SLOT_WORDS: tl.constexpr, LAYOUT: tl.constexpr,
+    ACTIVATION: tl.constexpr, PICKS_A_ROW: tl.constexpr, MODE: tl.constexpr, EXPERTS: tl.constexpr, ROWS: tl.constexpr,
+    BLOCK_N: tl.constexpr, BLOCK_K: tl.constexpr, NATIVE: tl.constexpr, CHAINED: tl.constexpr,
 ) -> None:  # fmt: skip
     await_inputs(CHAINED)
-    PANELS: tl.constexpr = (N + 31) // 32 * (2 if GATED else 1)
+    FORM: tl.constexpr = LAYOUT.format
+    K: tl.constexpr = LAYOUT.inputs
+    TYPE: tl.constexpr = x.dtype.element_ty
+    PANELS: tl.constexpr = LAYOUT.panels * (1 if ACTIVATION is None else 2)
     COLUMNS: tl.constexpr = (PANELS * 32 + BLOCK_N - 1) // BLOCK_N
     tile, column = tl.program_id(0) // COLUMNS, tl.program_id(0) % COLUMNS
     if MODE == "dense":
         slot, rows = tile * 0, tile * ROWS + tl.arange(0, ROWS)
         rows = tl.where(rows < tokens, rows, -1)
     else:
-        slot, rows = _find_rows(tile, picks, counts, table, experts, MODE, EXPERTS, ROWS)
+        slot, rows = find_rows(tile, picks, counts, table, experts, MODE, EXPERTS, ROWS)
     if slot < 0:
         return
 
     outputs = column * BLOCK_N + tl.arange(0, BLOCK_N)
-    panels = outputs // 32 if PANELS * 32 % BLOCK_N == 0 else outputs // 32 % PANELS
-    SCALE_SIZE: tl.constexpr = scales.dtype.element_ty.primitive_bitwidth // 8
-    scales += slot.to(tl.int64) * (SLOT_BYTES // SCALE_SIZE) + panels * (PANEL_BYTES // SCALE_SIZE) + outputs % 32
-    words += slot.to(tl.int64) * (SLOT_BYTES // 4) + SCALE_BYTES // 4 + panels * (PANEL_BYTES // 4) + outputs % 32
-    quads = tl.arange(0, BLOCK_K * BITS // 128)
-    words = words[:, None, None] + quads[None, :, None] * 128 + tl.arange(0, 4)[None, None, :] * 32
-    inputs = tl.arange(0, BLOCK_K)
-    x += (rows // PICKS_A_ROW).to(tl.int64)[None, :] * K + inputs[:, None]
-    sums = tl.zeros((BLOCK_N, ROWS), tl.float32)
-    TYPE: tl.constexpr = x.dtype.element_ty
-    SCALED: tl.constexpr = BITS <= 8 and GROUP > 0
-    LATE: tl.constexpr = SCALED and GROUP % BLOCK_K == 0 and 2 * ROWS <= BLOCK_K  # the sums are fewer than the weights
-    if LATE:
-        upcoming = tl.load(scales)  # one round early, since Triton pipelines only the loads that feed a dot
+    numbers, places = outputs // 32 if PANELS * 32 % BLOCK_N == 0 else outputs // 32 % PANELS, outputs % 32
+    starts = words + slot.to(tl.int64) * SLOT_WORDS + numbers * (LAYOUT.panel_bytes // 4)
+    quads, each = tl.arange(0, BLOCK_K * FORM.bits // 128), tl.arange(0, BLOCK_K)[:, None]
+    words = (starts + LAYOUT.words_offset // 4 + places)[:, None, None] + quads[None, :, None] * 128
+    words += tl.arange(0, 4)[None, None, :] * 32
+    TWO_ORDERS: tl.constexpr = FORM.ordered and ACTIVATION is not None
+    x += (rows // PICKS_A_ROW).to(tl.int64)[None, :] * (2 * K if TWO_ORDERS else K) + each
+    # Scales go on the weights, or on each round's sums where those are fewer, or at the end if there is one group.
+    GROUPED: tl.constexpr = FORM.quantized and LAYOUT.groups > 1
+    LATE: tl.constexpr = GROUPED and FORM.group % BLOCK_K == 0 and (2 * ROWS <= BLOCK_K or x_scales is not None)
+    EARLY: tl.constexpr = GROUPED and not LATE
+    sums = tl.zeros((BLOCK_N, ROWS), tl.int32 if tl.int8 == TYPE and not LATE else tl.float32)
+    if LATE:  # one round early, since Triton pipelines only the loads that feed a dot
+        upcoming = panels.raw_scales(starts, places, 0, FORM, False)
     for k in range(0, K, BLOCK_K):
-        packed = tl.load(words + k * BITS)
+        packed = tl.load(words + k * FORM.bits)
         if LATE:
-            scale, upcoming = upcoming, tl.load(scales + tl.minimum(k + BLOCK_K, K - 1) // GROUP * 32)
-        if BITS > 8:
-            weights = decode.floats(packed, ELEMENT).to(TYPE)
-        elif SCALED and not LATE:
-            starts = quads[None, :] * (128 // BITS)
-            scale = _load_as_words(scales[:, None] + (k + starts) // GROUP * 32, outputs[:, None] % 2).to(TYPE)
-            weights = decode.integers(packed, tl.broadcast_to(scale[:, :, None], packed.shape), TYPE, BITS, NATIVE)
-        else:
-            weights = decode.integers(packed, None, TYPE, BITS, NATIVE)
-        wanted = rows[None, :] >= 0 if K % BLOCK_K == 0 else (rows[None, :] >= 0) & (k + inputs[:, None] < K)
+            scale = upcoming
+            upcoming = panels.raw_scales(starts, places, tl.minimum(k + BLOCK_K, K - 1) // FORM.group, FORM, False)
+        weights = _weights(packed, starts[:, None], places[:, None], k, TYPE, LAYOUT, EARLY, NATIVE)
+        wanted = rows[None, :] >= 0 if K % BLOCK_K == 0 else (rows[None, :] >= 0) & (k + each < K)
         values = tl.load(x + k, mask=wanted, other=0.0)
-        if LATE:
-            sums += tl.dot(weights, values) * scale.to(tl.float32)[:, None]
+        if TWO_ORDERS:
+            gates = (numbers % 2 == 0)[:, None]
+            found = tl.where(
+                gates, tl.dot(weights, values), tl.dot(weights, tl.load(x + K + k, mask=wanted, other=0.0))
+            )
+            sums += found * panels.scales(scale, FORM)[:, None] if LATE else found
+        elif LATE:
+            sums += tl.dot(weights, values).to(tl.float32) * panels.scales(scale, FORM)[:, None]
         else:
-            sums = tl.dot(weights, values, sums)
-            if NATIVE:
-                # Hopper multiplies in the background, and Triton 3.6 lets the next round overwrite the registers that
-                # hold the weights meanwhile. Touching the sums makes it wait.
-                sums = tl.inline_asm_elementwise("mov.b32 $0, $1;", "=f,f", [sums], tl.float32, True, 1)
+            sums = _dot(weights, values, sums, NATIVE)
 
-    if BITS <= 8 and GROUP == 0:
-        sums *= tl.load(scales).to(tl.float32)[:, None]
-    if GATED:
-        gate, up = sums.reshape(BLOCK_N // 64, 2, 32, ROWS).permute(0, 2, 3, 1).split()
-        result = matvec.swiglu(gate, up).reshape(BLOCK_N // 2, ROWS)
-        places = column * (BLOCK_N // 2) + tl.arange(0, BLOCK_N // 2)
-    else:
-        result, places = sums, outputs
-    if bias is not None:
-        result += tl.load(bias + places, mask=places < N).to(tl.float32)[:, None]
-    mask = (rows[None, :] >= 0) & (places[:, None] < N)
-    tl.store(out + rows.to(tl.int64)[None, :] * N + places[:, None], result, mask=mask)
+    result = sums.to(tl.float32)
+    if FORM.quantized and not GROUPED:
+        result *= panels.scales(panels.raw_scales(starts, places, 0, FORM, False), FORM)[:, None]
+    if x_scales is not None:
+        result *= tl.load(x_scales + rows // PICKS_A_ROW, mask=rows >= 0)[None, :] * decode.octet_unit(FORM, TYPE)
+    elif not EARLY and decode.unit(FORM, TYPE) != 1:
+        result *= decode.unit(FORM, TYPE)
+    result = panels.finish(result, starts[:, None], places[:, None], LAYOUT)
+    if ACTIVATION is not None:
+        gate, up = result.reshape(BLOCK_N // 64, 2, 32, ROWS).permute(0, 2, 3, 1).split()
+        result = panels.activate(gate, up, ACTIVATION).reshape(BLOCK_N // 2, ROWS)
+        outputs = column * (BLOCK_N // 2) + tl.arange(0, BLOCK_N // 2)
+    mask = (rows[None, :] >= 0) & (outputs[:, None] < LAYOUT.outputs)
+    tl.store(out + rows.to(tl.int64)[None, :] * LAYOUT.outputs + outputs[:, None], result, mask=mask)
 
 
-def choose_tiles(layout: Any, rows: float, shared_bytes: int) -> Tiles:
-    """For `rows` rows an expert on average. Few heights, since each one is compiled."""
+def choose_tiles(layout: Any, rows: float, shared_bytes: int, width: int = 2) -> Tiles:
+    """For `rows` rows an expert on average, of `width` bytes a value. Few heights, since each one is compiled."""
+    form = layout.format
     if rows <= 10:
         tiles = Tiles(16, 64, 128, 4, 3)
     elif rows <= 24:
         tiles = Tiles(32, 128, 128, 4, 3)
     elif rows <= 96:
-        tiles = Tiles(64, 128, 64, 4, 4 if layout.format.quantized else 3)
+        tiles = Tiles(64, 128, 128 // width, 4, 4 if form.quantized and width > 1 else 3)
     else:
-        tiles = Tiles(128, 128, 64, 8, 4 if layout.format.quantized else 3)
-    inputs = tiles.inputs
-    while inputs > 32 and (
-        layout.blocks * 32 % inputs
-        or tiles.stages * inputs * (2 * tiles.rows + tiles.outputs * layout.format.bits // 8)
-        > min(shared_bytes, 96 << 10)
+        tiles = Tiles(128, 128, 128 // width, 8, 4 if form.quantized and width > 1 else 3)
+    size, row_bytes = tiles.inputs, width * tiles.rows * (1 + form.ordered)
+    while size > 32 and (
+        layout.blocks * 32 % size
+        or tiles.stages * size * (row_bytes + tiles.outputs * form.bits // 8) > min(shared_bytes, 96 << 10)
     ):
-        inputs //= 2
-    return tiles._replace(inputs=inputs)
+        size //= 2
+    return tiles._replace(inputs=size)
 
 
-def _launch(layout: Any, weights: Tensor, tiles: Tiles, count: int, *tensors: Any, **constants: Any) -> None:
-    x, out, *rest = tensors
-    form, columns = layout.format, triton.cdiv(layout.panels * 32 * (1 + constants["GATED"]), tiles.outputs)
+def _launch(
+    layout: Any, words: Tensor, tiles: Tiles, count: int, x: Rows, out: Tensor, *routing: Any, **fixed: Any
+) -> None:
+    columns = triton.cdiv(layout.panels * (32 if fixed["ACTIVATION"] is None else 64), tiles.outputs)
     _matmul[(count * columns,)](
-        x,
-        weights.view(torch.int32),
-        weights.view(getattr(torch, form.scale)),
+        *x,
+        words,
         out,
-        *rest,
-        PANEL_BYTES=layout.panel_bytes,
-        SCALE_BYTES=layout.scale_bytes,
-        N=layout.outputs,
-        K=layout.inputs,
-        ELEMENT=form.element,
-        BITS=form.bits,
-        GROUP=form.group,
+        *routing,
+        LAYOUT=constants(layout),
         ROWS=tiles.rows,
         BLOCK_N=tiles.outputs,
         BLOCK_K=tiles.inputs,
-        NATIVE=target(x.device).native,
+        NATIVE=target(out.device).native,
         num_warps=tiles.warps,
         num_stages=tiles.stages,
-        **chain(x.device),
-        **constants,
+        **chain(out.device),
+        **fixed,
     )
 
 
-def linear(layout: Any, weights: Tensor, bias: Tensor | None, x: Tensor, out: Tensor) -> None:
+def rows_for(layout: Any, x: Tensor, rows: float) -> Rows:
+    """With few rows an expert, the time goes to reading the weights, and rounding the inputs would gain nothing."""
+    rounded = rows > _EXACT_ROWS and inputs.rounds(layout, target(x.device).fp8)
+    return Rows(*inputs.quantize(x, layout.format.activations)) if rounded else Rows(x)
+
+
+def linear(layout: Any, weights: Tensor, x: Tensor, out: Tensor) -> None:
     """out [tokens, outputs] = x [tokens, inputs] @ weights.T + bias. `weights` is uint8, packed as `layout` says."""
+    words = weights.view(torch.int32)
+    if layout.format.ordered:
+        x = x.index_select(1, words[layout.order_offset // 4 :])
     if len(x) == 1 and matvec.supports(layout):
-        return matvec.launch(layout, weights, x, out, bias=bias)
-    tiles = choose_tiles(layout, len(x), target(x.device).shared_bytes)
-    constants = {"SLOT_BYTES": 0, "GATED": False, "PICKS_A_ROW": 1, "MODE": "dense", "EXPERTS": 0}
-    _launch(
-        layout, weights, tiles, triton.cdiv(len(x), tiles.rows), x, out, bias, None, None, None, len(x), 0, **constants
-    )
+        return matvec.launch(layout, words, x, out)
+    rows = rows_for(layout, x, len(x))
+    tiles = choose_tiles(layout, len(x), target(x.device).shared_bytes, rows.values.itemsize)
+    fixed = {"SLOT_WORDS": 0, "ACTIVATION": None, "PICKS_A_ROW": 1, "MODE": "dense", "EXPERTS": 0}
+    _launch(layout, words, tiles, triton.cdiv(len(x), tiles.rows), rows, out, None, None, None, len(x), 0, **fixed)
 
 
 def experts(layout: Any, slots: Slots, x: Tensor, picks: Tensor | Sorted, inner: Tensor, out: Tensor) -> None:
@@ -214,27 +254,31 @@ def experts(layout: Any, slots: Slots, x: Tensor, picks: Tensor | Sorted, inner:
 
     Rows of other picks, and of id -1, are not written. Sums are in float32.
     """
-    total, grouped, table = len(out), isinstance(picks, Sorted), slots.table
+    total, table, words = len(out), slots.table, slots.weights.view(torch.int32)
     most, mean = (slots.picks, slots.picks / slots.held) if slots.picks else (total, total / len(table))
-    lists = tuple(picks) if grouped else (picks, None)
-    for matrix, weights, source, result, gated in (
-        (layout.up, slots.weights, x, inner, True),
-        (layout.down, slots.weights[:, layout.down_offset :], inner, out, False),
+    order, counts, ids = picks if isinstance(picks, Sorted) else (picks, None, picks)
+    if layout.up_format.ordered:
+        x = inputs.reorder(layout, words, table, x, ids)
+    for matrix, own, source, result, activation in (
+        (layout.up, words, x, inner, layout.activation),
+        (layout.down, words[:, layout.down_offset // 4 :], inner, out, None),
     ):
-        if not isinstance(picks, Sorted) and matvec.supports(matrix):
-            matvec.launch(matrix, weights, source, result, routing=(picks, table), gated=gated)
+        if counts is None and matvec.supports(matrix) and not matrix.format.ordered:
+            matvec.launch(matrix, own, source, result, (ids, table), activation)
             continue
-        tiles = choose_tiles(matrix, mean if grouped else 1, target(x.device).shared_bytes)
-        count = min(most, most // tiles.rows + slots.held) if grouped else total
+        # Rounding takes a pass over all picks, which a few streamed experts would not repay.
+        height = 1 if counts is None else mean
+        rows = Rows(source) if slots.picks else rows_for(matrix, source, height)
+        tiles = choose_tiles(matrix, height, target(x.device).shared_bytes, rows.values.itemsize)
         _launch(
             matrix,
-            weights,
+            own,
             tiles,
-            count,
-            *(source, result, None, *lists, table, 0, len(table)),
-            SLOT_BYTES=layout.nbytes,
-            GATED=gated,
+            total if counts is None else min(most, most // tiles.rows + slots.held),
+            *(rows, result, order, counts, table, 0, len(table)),
+            SLOT_WORDS=words.stride(0),
+            ACTIVATION=constants(activation),
             PICKS_A_ROW=total // len(source),
-            MODE="sorted" if grouped else "direct",
+            MODE="direct" if counts is None else "sorted",
             EXPERTS=triton.next_power_of_2(len(table)),
         )

@@ -1,49 +1,56 @@
-"""Integer weights times one row, without tensor cores, whose 64 outputs a program would leave most of the GPU idle.
+"""Quantized weights times one row, without tensor cores, whose 64 outputs a program would leave most of the GPU idle.
 
 Masked out of its word, a code reads as a denormal float, so a weight costs one mask and one multiply-add.
 """
 
 from typing import Any
 
-import torch
 import triton
 import triton.language as tl
 from torch import Tensor
 
-from gpu_kernels.target import await_inputs, chain, target
+from gpu_kernels import decode, panels
+from gpu_kernels.target import await_inputs, chain, constants, target
 
 _DEPTH = 8  # requests that a thread has in flight
 
 
 @triton.jit
-def swiglu(gate: tl.tensor, up: tl.tensor) -> tl.tensor:
-    return gate * up / (1 + tl.exp(-gate))
-
-
-@triton.jit
-def _products(packed: tl.tensor, x: tl.tensor, word: tl.tensor, inside: tl.tensor, BITS: tl.constexpr) -> tl.tensor:
-    """For each word, the sum of its codes times their inputs, less the codes' offset, times 2^-85."""
-    PAIRS: tl.constexpr = 16 // BITS
+def _products(
+    packed: tl.tensor, zero: tl.tensor, x: tl.tensor, word: tl.tensor, inside: tl.tensor, FORM: tl.constexpr,
+    PART: tl.constexpr,
+) -> tl.tensor:  # fmt: skip
+    """For each word, the sum of its weights in one part of the block times their inputs, times 2^-85."""
+    PAIRS: tl.constexpr = 16 // FORM.bits
     pairs = x.to(tl.pointer_type(tl.int32)) + word // 4 * (4 * PAIRS) + word % 4
     sums, inputs = tl.zeros(packed.shape, tl.float32), tl.zeros(word.shape, tl.float32)
-    for i in tl.static_range(PAIRS):
+    for i in tl.static_range(PART * PAIRS // FORM.parts, (PART + 1) * PAIRS // FORM.parts):
         both = tl.load(pairs + 4 * i, mask=inside, other=0)
         for half in tl.static_range(2):
             value = (both >> (16 * half)).to(tl.int16).to(x.dtype.element_ty, bitcast=True).to(tl.float32)
-            codes = ((packed >> (16 * half)) & ((2**BITS - 1) << (BITS * i))).to(tl.float32, bitcast=True)
-            sums, inputs = sums + codes * (value * 2.0 ** (64 - BITS * i)), inputs + value
-    return sums - inputs * 2.0 ** (BITS - 1 - 85)
+            if FORM.integer:
+                codes = ((packed >> (16 * half)) & ((2**FORM.bits - 1) << decode.shift(FORM, i))).to(
+                    tl.float32, bitcast=True
+                )
+                sums, inputs = sums + codes * (value * 2.0 ** (64 - decode.shift(FORM, i))), inputs + value
+            else:
+                codes = decode.tiny_floats(packed, FORM, 16 * half + decode.shift(FORM, i))
+                sums += codes * (value * 2.0 ** (43 - 2 ** (FORM.exponent_bits - 1)))
+    if FORM.integer:
+        sums -= inputs * 2.0**-85 * zero
+    return sums
 
 
 @triton.jit
 def _matvec(
-    x: tl.tensor, words: tl.tensor, scales: tl.tensor, out: tl.tensor, bias: tl.tensor, ids: tl.tensor,
-    table: tl.tensor, SLOT_BYTES: tl.constexpr, PANEL_BYTES: tl.constexpr, SCALE_BYTES: tl.constexpr, N: tl.constexpr,
-    K: tl.constexpr, BITS: tl.constexpr, GROUP: tl.constexpr, GATED: tl.constexpr, PICKS_A_ROW: tl.constexpr,
-    OUTPUTS: tl.constexpr, BLOCK: tl.constexpr, DEPTH: tl.constexpr, CHAINED: tl.constexpr,
+    x: tl.tensor, words: tl.tensor, out: tl.tensor, ids: tl.tensor, table: tl.tensor, SLOT_WORDS: tl.constexpr,
+    LAYOUT: tl.constexpr, ACTIVATION: tl.constexpr, PICKS_A_ROW: tl.constexpr, OUTPUTS: tl.constexpr,
+    BLOCK: tl.constexpr, DEPTH: tl.constexpr, CHAINED: tl.constexpr,
 ) -> None:  # fmt: skip
-    SCALE_SIZE: tl.constexpr = scales.dtype.element_ty.primitive_bitwidth // 8
-    WORDS: tl.constexpr = K * BITS // 32
+    FORM: tl.constexpr = LAYOUT.format
+    PARTS: tl.constexpr = FORM.parts
+    SIDES: tl.constexpr = 1 if ACTIVATION is None else 2
+    WORDS: tl.constexpr = LAYOUT.blocks * FORM.bits
     first, pick = tl.program_id(0) * OUTPUTS, tl.program_id(1)
     if ids is not None:
         await_inputs(CHAINED)
@@ -51,33 +58,36 @@ def _matvec(
         slot = tl.load(table + expert, mask=expert >= 0, other=-1).to(tl.int64)
         if slot < 0:
             return
-        words, scales = words + slot * (SLOT_BYTES // 4), scales + slot * (SLOT_BYTES // SCALE_SIZE)
-    lanes = tl.arange(0, OUTPUTS * (1 + GATED))[None, :]
-    panel = first // 32 * (1 + GATED) + lanes // OUTPUTS
+        words += slot * SLOT_WORDS
+    lanes = tl.arange(0, OUTPUTS * SIDES)[None, :]
+    starts = words + (first // 32 * SIDES + lanes // OUTPUTS) * (LAYOUT.panel_bytes // 4)
     column = tl.multiple_of(first % 32, OUTPUTS) + lanes % OUTPUTS
-    words += SCALE_BYTES // 4 + panel * (PANEL_BYTES // 4) + column
-    scales += panel * (PANEL_BYTES // SCALE_SIZE) + column
-    sums = tl.zeros((BLOCK, OUTPUTS * (1 + GATED)), tl.float32)
+    sums = tl.zeros((BLOCK, OUTPUTS * SIDES), tl.float32)
     for start in tl.static_range(0, WORDS, BLOCK * DEPTH):
         loaded = ()  # all requests go out before the first is used
         for step in tl.static_range(start, min(start + BLOCK * DEPTH, WORDS), BLOCK):
             word = step + tl.arange(0, BLOCK)[:, None]
-            packed = tl.load(words + word * 32, mask=word < WORDS, other=0)
-            scale = tl.load(scales + word // (GROUP * BITS // 32) * 32, mask=word < WORDS, other=0.0)
-            loaded += ((word, packed, scale),)  # type: ignore[assignment]
+            packed = tl.load(starts + LAYOUT.words_offset // 4 + column + word * 32, mask=word < WORDS, other=0)
+            group = tl.minimum(word, WORDS - 1) // (LAYOUT.group_blocks * FORM.bits) * FORM.parts
+            scales = ()
+            for part in tl.static_range(PARTS):
+                scales += (panels.raw_scales(starts, column, group + part, FORM, False),)  # type: ignore[assignment]
+            zero = panels.zeros(starts, column, group, FORM, False) if FORM.zeros else 2 ** (FORM.bits - 1)
+            loaded += ((word, packed, scales, zero),)  # type: ignore[assignment]
         if ids is None and start == 0:
             await_inputs(CHAINED)
         for index in tl.static_range(len(loaded)):
-            word, packed, scale = loaded[index]
-            sums += _products(packed, x + pick // PICKS_A_ROW * K, word, word < WORDS, BITS) * scale.to(tl.float32)
+            word, packed, scales, zero = loaded[index]
+            for part in tl.static_range(PARTS):
+                found = _products(packed, zero, x + pick // PICKS_A_ROW * LAYOUT.inputs, word, word < WORDS, FORM, part)
+                sums += found * panels.scales(scales[part], FORM)
 
-    result, places = tl.sum(sums, 0) * 2.0**85, first + tl.arange(0, OUTPUTS)
-    if GATED:
+    result = panels.finish(tl.sum(sums, 0, keep_dims=True) * 2.0**85, starts, column, LAYOUT).reshape(OUTPUTS * SIDES)
+    if ACTIVATION is not None:
         gate, up = result.reshape(2, OUTPUTS).T.split()
-        result = swiglu(gate, up)
-    if bias is not None:
-        result += tl.load(bias + places, mask=places < N).to(tl.float32)
-    tl.store(out + pick * N + places, result, mask=places < N)
+        result = panels.activate(gate, up, ACTIVATION)
+    places = first + tl.arange(0, OUTPUTS)
+    tl.store(out + pick * LAYOUT.outputs + places, result, mask=places < LAYOUT.outputs)
 
 
 def supports(layout: Any) -> bool:
@@ -86,32 +96,26 @@ def supports(layout: Any) -> bool:
 
 def launch(
     layout: Any,
-    weights: Tensor,
+    words: Tensor,
     x: Tensor,
     out: Tensor,
-    bias: Tensor | None = None,
     routing: tuple[Tensor, Tensor] | None = None,
-    gated: bool = False,
+    activation: Any = None,
 ) -> None:
     """As `matmul.linear` for one row. With `routing`, the ids and the slot table, as one half of `matmul.experts`."""
-    form = layout.format
+    gated = activation is not None
     outputs = 16 if layout.outputs * len(out) >= 32 * target(x.device).processors and not gated else 8
-    warps = min(
-        8,
-        triton.next_power_of_2(
-            triton.cdiv(layout.inputs * form.bits * (outputs << gated), 32768 if routing else 16384)
-        ),
-    )
+    bits = layout.inputs * layout.format.bits * (outputs << gated)
+    warps = min(8, triton.next_power_of_2(triton.cdiv(bits, 32768 if routing else 16384)))
     block = 128 * warps // (outputs << gated)  # four words a thread
-    tensors = (
-        x,
-        weights.view(torch.int32),
-        weights.view(getattr(torch, form.scale)),
-        out,
-        bias,
-        *(routing or (None, None)),
+    fixed = (
+        words.stride(0) if routing else 0,
+        constants(layout),
+        constants(activation),
+        len(out) // len(x),
+        outputs,
+        block,
+        _DEPTH,
     )
-    sizes = weights.stride(0) if routing else 0, layout.panel_bytes, layout.scale_bytes, layout.outputs, layout.inputs
-    constants = form.bits, form.group or layout.inputs, gated, len(out) // len(x), outputs, block, _DEPTH
     grid = triton.cdiv(layout.outputs, outputs), len(out)
-    _matvec[grid](*tensors, *sizes, *constants, num_warps=warps, **chain(x.device))
+    _matvec[grid](x, words, out, *(routing or (None, None)), *fixed, num_warps=warps, **chain(x.device))

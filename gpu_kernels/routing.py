@@ -80,7 +80,9 @@ def _sort(
 
 def sort(ids: Tensor, experts: int) -> Sorted:
     """A stable sort of int32 ids [tokens, top_k], which leaves out -1."""
-    picks = Sorted(ids.new_empty(ids.numel()), ids.new_empty(experts))
+    picks = Sorted(ids.new_empty(ids.numel()), ids.new_empty(experts), ids)
     block = 512 if ids.numel() <= 1024 else 4096
-    _sort[(experts,)](ids, *picks, ids.numel(), block, num_warps=4 if block == 512 else 16, **chain(ids.device))
+    _sort[(experts,)](
+        ids, picks.order, picks.counts, ids.numel(), block, num_warps=4 if block == 512 else 16, **chain(ids.device)
+    )
     return picks

@@ -1,6 +1,8 @@
 """What kernels need to know of the device that they run on, and how programs and launches meet."""
 
+import dataclasses
 import functools
+import hashlib
 from typing import Any, NamedTuple
 
 import torch
@@ -13,6 +15,7 @@ class Target(NamedTuple):
     processors: int
     shared_bytes: int
     chained: bool  # a kernel may start before the one ahead of it ends; see `await_inputs`
+    fp8: bool = True  # its tensor cores multiply FP8
 
 
 @functools.cache
@@ -20,9 +23,24 @@ def target(device: torch.device) -> Target:
     if device.type != "cuda":
         return Target(False, 12, 99 << 10, False)
     properties: Any = torch.cuda.get_device_properties(device)
-    return Target(
-        True, properties.multi_processor_count, properties.shared_memory_per_block_optin, properties.major >= 9
-    )
+    version = properties.major, properties.minor
+    sizes = properties.multi_processor_count, properties.shared_memory_per_block_optin
+    return Target(True, *sizes, chained=version >= (9, 0), fp8=version >= (8, 9))
+
+
+class _Constants:
+    def __init__(self, source: Any) -> None:
+        values = {name: getattr(source, name) for name in dir(source) if not name.startswith("_")}
+        vars(self).update({name: constants(value) for name, value in values.items() if not callable(value)})
+
+    def __repr__(self) -> str:
+        return "_" + hashlib.sha256(repr(vars(self)).encode()).hexdigest()[:16]
+
+
+@functools.lru_cache(None, typed=True)
+def constants(value: Any) -> Any:
+    """A dataclass as a kernel's argument. Triton files kernels under its repr, so that must cover its properties."""
+    return _Constants(value) if dataclasses.is_dataclass(value) else value
 
 
 @functools.cache

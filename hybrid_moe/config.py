@@ -166,7 +166,9 @@ class Config:
         "auto", group_size, "a multiple of 32, channel, or auto (int4: 32, int8: 128)"
     )
     moe_backend: str = _setting(
-        "auto", choice("auto", "triton", "torch"), "auto, triton, or torch (the slow reference)"
+        "auto",
+        choice("auto", "triton", "humming", "cutlass", "torch"),
+        "auto, triton, humming, cutlass or torch (slow)",
     )
     max_context: int | str = _setting("auto", whole_number(1, 1 << 24, "auto"), "tokens in one sequence, or auto")
     kv_cache_tokens: int | str = _setting("auto", whole_number(1, 1 << 26, "auto"), "tokens in all sequences, or auto")

@@ -1,17 +1,29 @@
 """Hands out the tensors that a config implies, and then reports what was missing and what nobody asked for."""
 
-import math
 import re
 from collections.abc import Sequence
 from dataclasses import replace
+from typing import NamedTuple
+
+import numpy as np
 
 from hybrid_moe.checkpoint.matrix import Expert, Matrix, float_matrix
 from hybrid_moe.checkpoint.scheme import FLOATS, Scheme
 from hybrid_moe.checkpoint.shards import Entry, transposed
 from hybrid_moe.errors import CheckpointError, quoted
 
-HARMLESS = re.compile(r"mtp\.|.*\.(inv_freq|[kv]_scale)$")
+HARMLESS = re.compile(r"mtp\.|.*\.(inv_freq|[kv]_(scale|zero_point))$")
 _FIX = "Download the checkpoint again, and use its own config.json."
+
+
+class Fusion(NamedTuple):
+    """How two tensors hold all experts of a layer."""
+
+    gate_up: str = "experts.gate_up_proj"
+    down: str = "experts.down_proj"
+    turned: bool = False  # floats are [inputs, outputs]
+    interleaved: bool = False  # gate and up rows take turns; otherwise gate comes first
+    biased: bool = False
 
 
 class Inventory:
@@ -41,7 +53,7 @@ class Inventory:
         entry = self.tensors.get(name)
         if entry is None:
             raise CheckpointError(f"The checkpoint lacks {name}, which its config implies. {_FIX}")
-        if math.prod(entry.shape) == math.prod(shape) == 1:  # writers differ on the shape of one number
+        if [n for n in entry.shape if n != 1] == [n for n in shape if n != 1]:  # writers differ on sides of one
             entry = replace(entry, shape=shape)
         if entry.shape != shape:
             raise CheckpointError(f"{name} has shape {list(entry.shape)}, but the config implies {list(shape)}. {_FIX}")
@@ -60,27 +72,38 @@ class Inventory:
     def matrix(self, module: str, outputs: int, inputs: int, biased: bool = False) -> Matrix:
         self._taken.clear()
         matrix = self.scheme.matrix(self, module, outputs, inputs, biased)
-        return self._named(module, matrix or float_matrix(self.take(f"{module}.weight", (outputs, inputs))))
+        matrix = self._named(module, matrix or float_matrix(self.take(f"{module}.weight", (outputs, inputs))))
+        return replace(matrix, bias=self.take(f"{module}.bias", (outputs,))) if biased else matrix
 
     def mlp(self, prefix: str, names: Sequence[str], hidden: int, inner: int) -> Expert:
         shapes = (inner, hidden), (inner, hidden), (hidden, inner)
-        return Expert(*(self.matrix(f"{prefix}.{name}", *shape) for name, shape in zip(names, shapes, strict=True)))
+        gate, up, down = (self.matrix(f"{prefix}.{name}", *shape) for name, shape in zip(names, shapes, strict=True))
+        return Expert(gate, up, down)
 
-    def fused(
-        self, block: str, names: Sequence[str], count: int, hidden: int, inner: int, turned: bool = False
-    ) -> list[Expert]:
-        """From one tensor of gate, then up weights, and one of down weights. `turned` ones are [inputs, outputs]."""
+    def _stack(self, name: str, count: int, outputs: int, inputs: int, fusion: Fusion) -> list[Matrix]:
+        matrices = self.scheme.stack(self, name, count, outputs, inputs)
+        if matrices is None:
+            stack = self.take(name, (count, inputs, outputs) if fusion.turned else (count, outputs, inputs))
+            matrices = [
+                float_matrix(transposed(stack.item(e)) if fusion.turned else stack.item(e)) for e in range(count)
+            ]
+        if fusion.biased:
+            biases = self.take(f"{name}_bias", (count, outputs))
+            return [replace(matrix, bias=biases.item(e)) for e, matrix in enumerate(matrices)]
+        return matrices
+
+    def fused(self, block: str, fusion: Fusion, count: int, hidden: int, inner: int) -> list[Expert]:
         self._taken.clear()
-        shapes, experts = ((2 * inner, hidden), (hidden, inner)), []
-        stacks = [
-            self.take(f"{block}.{n}", (count, *s[:: -1 if turned else 1])) for n, s in zip(names, shapes, strict=True)
-        ]
-        for index in range(count):
-            both, down = (transposed(stack.item(index)) if turned else stack.item(index) for stack in stacks)
-            parts = {"gate": both.rows(0, inner), "up": both.rows(inner, inner), "down": down}
-            experts.append(
-                Expert(*(self._named(f"{block}.experts.{index}.{n}_proj", float_matrix(p)) for n, p in parts.items()))
+        firsts = self._stack(f"{block}.{fusion.gate_up}", count, 2 * inner, hidden, fusion)
+        seconds, experts = self._stack(f"{block}.{fusion.down}", count, hidden, inner, fusion), []
+        for index, (both, down) in enumerate(zip(firsts, seconds, strict=True)):
+            halves = (
+                both.selected(np.arange(side, 2 * inner, 2)) if fusion.interleaved else both.rows(side * inner, inner)
+                for side in range(2)
             )
+            parts = zip(("gate", "up", "down"), (*halves, down), strict=True)
+            gate, up, down = (self._named(f"{block}.experts.{index}.{name}_proj", part) for name, part in parts)
+            experts.append(Expert(gate, up, down))
         return experts
 
     def close(self, layers: int) -> None:

@@ -1,75 +1,128 @@
 """The canonical form of a weight matrix, whatever format it is stored in, and its way into the packed layout."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
+from typing import Any
 
 import numpy as np
 import torch
+from torch import Tensor
 
 from cpu_kernels import packing
-from cpu_kernels.layout import BLOCK, ExpertLayout, Format, Layout
+from cpu_kernels.layout import BLOCK, FP4, SWIGLU, Activation, ExpertLayout, Format, Layout
 from cpu_kernels.memory import allocate
-from hybrid_moe.checkpoint.shards import Entry
+from hybrid_moe.checkpoint.shards import Entry, derived
 from hybrid_moe.config import Config
 from hybrid_moe.errors import CheckpointError
 
 _PIECE_BYTES = 1 << 20  # read, quantized and packed while it is in the L2 cache
+_SCALE_TYPES = {"e8m0": "float8_e8m0fnu", "e4m3": "float8_e4m3fn"}
+_BY_ROW = "values", "scales", "zeros", "factors", "bias"
+
+
+def scale_type(form: Format) -> torch.dtype:
+    return getattr(torch, _SCALE_TYPES.get(form.scale, form.scale))
+
+
+def dequantize(form: Format, codes: Tensor, scales: Tensor, zeros: Tensor | None) -> Tensor:
+    """Float32 weights from uint8 codes [rows, inputs], and float scales and uint8 zero points [rows, groups]."""
+
+    def spread(each: Tensor) -> Tensor:
+        return each.float().repeat_interleave(form.group or codes.shape[1], 1)[:, : codes.shape[1]]
+
+    if form.integer:
+        values = codes - (2.0 ** (form.bits - 1) if zeros is None else spread(zeros))
+    elif form.bits == 4:
+        values = torch.tensor(FP4, dtype=torch.float32, device=codes.device)[codes.int()]
+    else:
+        values = codes.view(torch.float8_e4m3fn).float()
+    return values * spread(scales)
 
 
 @dataclass(frozen=True)
 class Matrix:
     stored: Layout
     values: Entry  # floats, or codes with the lowest bits first
-    scales: Entry | None
+    scales: Entry | None  # [outputs, groups]
     kept: Format  # in memory
     name: str = "a matrix"
+    zeros: Entry | None = None  # uint8 [outputs, groups]
+    factors: Entry | None = None  # float32 [outputs]
+    order: Entry | None = None  # int32 [inputs]: the inputs, sorted by group
+    bias: Entry | None = None  # [outputs]
 
     @property
     def layout(self) -> Layout:
-        return replace(self.stored, format=self.kept)
+        return Layout(self.kept, self.stored.outputs, self.stored.inputs, self.bias is not None)
 
     def quantized(self, form: Format | None) -> "Matrix":
-        """To be quantized as it loads. Integers stay as they are stored."""
-        return self if form is None or self.stored.format.quantized else replace(self, kept=form)
+        """To be quantized as it loads. Integers and fp4 stay as they are stored."""
+        if form is None or self.kept.integer or self.kept.bits == 4:
+            return self
+        return replace(self.expanded() if self.scales else self, kept=form)
+
+    def expanded(self) -> "Matrix":
+        """The same weights in float32."""
+        entry = derived(lambda: self.floats().numpy(), "float32", (self.stored.outputs, self.stored.inputs))
+        return replace(float_matrix(entry), name=self.name, bias=self.bias)
+
+    def _mapped(self, change: Callable[[Entry], Entry]) -> "Matrix":
+        parts: Any = {name: change(entry) for name in _BY_ROW if (entry := getattr(self, name))}
+        return replace(self, stored=replace(self.stored, outputs=parts["values"].shape[0]), **parts)
 
     def rows(self, first: int, count: int) -> "Matrix":
-        values, scales = self.values.rows(first, count), self.scales and self.scales.rows(first, count)
-        return replace(self, stored=replace(self.stored, outputs=values.shape[0]), values=values, scales=scales)
+        return self._mapped(lambda entry: entry.rows(first, count))
+
+    def selected(self, rows: np.ndarray) -> "Matrix":
+        return self._mapped(lambda e: derived(lambda: e.read()[rows], e.dtype, (len(rows), *e.shape[1:])))
 
     def pieces(self, nbytes: int = _PIECE_BYTES) -> Iterator[tuple[int, "Matrix"]]:
         step = max(BLOCK, nbytes // self.values.row_bytes // BLOCK * BLOCK)
         if step >= self.stored.outputs:
             yield 0, self
             return
-        whole = replace(self, values=self.values.resident(), scales=self.scales and self.scales.resident())
+        whole = replace(self._mapped(Entry.resident), order=self.order and self.order.resident())
         for first in range(0, self.stored.outputs, step):
             yield first, whole.rows(first, step)
 
-    def read(self) -> tuple[np.ndarray, np.ndarray | None]:
-        """The rows and the scales, as bytes, in the format that is kept."""
+    def read(self) -> packing.Rows:
+        """In the format that is kept."""
+        values, biases = self.values.read(), self.bias.tensor().float().numpy() if self.bias else None
         if self.kept != self.stored.format:
-            return packing.quantize(self.values.read(), self.stored.format.element, self.kept)
-        return self.values.read(), self.scales.read() if self.scales else None
+            return packing.quantize(values, self.stored.format.element, self.kept)._replace(biases=biases)
+        if self.order:
+            values = packing.reorder(values, self.order.read(), self.kept.bits)
+        scales, zeros, factors = (entry.read() if entry else None for entry in (self.scales, self.zeros, self.factors))
+        return packing.Rows(values, scales, zeros, factors, biases)
 
     def not_finite(self) -> CheckpointError:
         what = "scales" if self.scales else "weights"
         return CheckpointError(f"The {what} of {self.name} are not all finite. Download the checkpoint again.")
 
     def pack(self, layout: Layout, target: np.ndarray, first: int = 0, every: int = 1) -> None:
-        """Become rows `first` onwards of a packed matrix, in memory that starts zeroed."""
+        """Become rows `first` onwards of a packed matrix, in memory that starts zeroed. The order is not written."""
         for offset, piece in self.pieces():
-            if not packing.pack(layout, *piece.read(), target, first + offset, every):
+            if not packing.pack(layout, piece.read(), target, first + offset, every):
                 raise self.not_finite()
 
-    def floats(self) -> torch.Tensor:
-        """The stored weights [outputs, inputs]: in their own type, or in float32 if they are integers."""
+    def pack_order(self, target: np.ndarray) -> None:
+        if self.order:
+            target[: self.order.nbytes] = self.order.read().ravel()
+
+    def floats(self) -> Tensor:
+        """The stored weights [outputs, inputs]: in their own type, or in float32 if they are quantized."""
         if self.scales is None:
             return self.values.tensor()
         form, codes = self.stored.format, torch.from_numpy(self.values.read())
-        if form.bits == 4:
-            codes = torch.stack([codes & 15, codes >> 4], -1).flatten(1)
-        scales = self.scales.tensor().float().repeat_interleave(BLOCK * self.stored.group_blocks, 1)
-        return (codes[:, : self.stored.inputs] - 2.0 ** (form.bits - 1)) * scales[:, : self.stored.inputs]
+        codes = torch.stack([codes & 15, codes >> 4], -1).flatten(1) if form.bits == 4 else codes
+        order = self.order.tensor() if self.order else slice(self.stored.inputs)
+        scales = self.scales.tensor().view(scale_type(form)).float()
+        if self.factors:
+            scales *= self.factors.tensor()[:, None]
+        if not scales.isfinite().all():
+            raise self.not_finite()
+        found = dequantize(form, codes[:, order], scales, self.zeros.tensor() if self.zeros else None)
+        return found[:, self.order.tensor().argsort()] if self.order else found
 
 
 @dataclass(frozen=True)
@@ -77,19 +130,23 @@ class Expert:
     gate: Matrix
     up: Matrix
     down: Matrix
+    activation: Activation = SWIGLU
 
     @property
     def layout(self) -> ExpertLayout:
-        return ExpertLayout(self.up.stored.inputs, self.up.stored.outputs, self.up.kept, self.down.kept)
+        up, down = self.up.layout, replace(self.down.kept, ordered=False)
+        return ExpertLayout(up.inputs, up.outputs, up.format, down, up.biased, self.activation)
 
     def quantized(self, form: Format | None) -> "Expert":
-        return Expert(self.gate.quantized(form), self.up.quantized(form), self.down.quantized(form))
+        return Expert(self.gate.quantized(form), self.up.quantized(form), self.down.quantized(form), self.activation)
 
     def pack(self, target: np.ndarray) -> None:
         """Into layout.nbytes of zeroed memory, or over another expert of this layout."""
         layout = self.layout
-        self.gate.pack(layout.up, target, every=2)
-        self.up.pack(layout.up, target[layout.up.panel_bytes :], every=2)
+        for side, matrix in enumerate((self.gate, self.up)):
+            rows = matrix.selected(self.down.order.tensor().numpy()) if self.down.order else matrix
+            rows.pack(layout.up, target[side * layout.up.panel_bytes :], every=2)
+            matrix.pack_order(target[layout.order_offset + side * layout.up.order_bytes :])
         self.down.pack(layout.down, target[layout.down_offset :])
 
 
@@ -104,29 +161,36 @@ def uniform(experts: Sequence[Expert], layer: int) -> tuple[Expert, ...]:
 
 @dataclass(frozen=True)
 class Projection:
-    """Matrices of one format and one input, run as one."""
+    """Matrices of one format and one input, run as one. An ordered one is alone."""
 
     matrices: tuple[Matrix, ...]
-    biases: tuple[Entry, ...] = ()
 
     @property
     def layout(self) -> Layout:
-        first = self.matrices[0].layout
-        return Layout(first.format, sum(matrix.layout.outputs for matrix in self.matrices), first.inputs)
+        first, biased = self.matrices[0].layout, any(matrix.bias for matrix in self.matrices)
+        return Layout(first.format, sum(matrix.layout.outputs for matrix in self.matrices), first.inputs, biased)
 
     def packed(self) -> np.ndarray:
         memory, first = allocate(self.layout.nbytes), 0
         for matrix in self.matrices:
             matrix.pack(self.layout, memory, first)
             first += matrix.layout.outputs
+        self.matrices[0].pack_order(memory[self.layout.order_offset :])
         return memory
 
-    def bias(self, device: torch.device, dtype: torch.dtype) -> torch.Tensor | None:
-        return torch.cat([entry.tensor().to(device, dtype) for entry in self.biases]) if self.biases else None
+    def bias(self) -> Tensor | None:
+        parts = [m.bias.tensor().float() if m.bias else torch.zeros(m.layout.outputs) for m in self.matrices]
+        return torch.cat(parts) if self.layout.biased else None
+
+
+def projections(*matrices: Matrix) -> tuple[Projection, ...]:
+    """As few as can compute these, side by side."""
+    joined = len({matrix.kept for matrix in matrices}) == 1 and not matrices[0].kept.ordered
+    return (Projection(matrices),) if joined else tuple(Projection((matrix,)) for matrix in matrices)
 
 
 def float_matrix(entry: Entry) -> Matrix:
-    return Matrix(Layout(Format(entry.dtype), *entry.shape), entry, None, Format(entry.dtype))
+    return Matrix(Layout(Format(entry.dtype), entry.shape[0], entry.shape[1]), entry, None, Format(entry.dtype))
 
 
 def load_format(element: str, group: int | str) -> Format | None:

@@ -23,6 +23,7 @@ INDEX, SINGLE = "model.safetensors.index.json", "model.safetensors"
 TOKENIZER_FILES = "tokenizer.json", "tokenizer.model", "vocab.json"
 SMALL_FILES = {"config.json", "generation_config.json", INDEX, *TOKENIZER_FILES, "tokenizer_config.json"}
 SMALL_FILES |= {"merges.txt", "special_tokens_map.json", "added_tokens.json", "chat_template.jinja"}
+SCHEME_FILES = {"hf_quant_config.json": "modelopt", "quantize_config.json": "gptq", "quant_config.json": "awq"}
 
 
 def _instead(names: Iterable[str]) -> str:
@@ -93,7 +94,7 @@ class Repository(Folder):
             if "config.json" not in self.sizes:
                 raise CheckpointError(f"{name} has no config.json. {_instead(self.sizes)}")
             super().__init__(Path(hub.hf_hub_download(name, "config.json")).parent)
-            for file in sorted(SMALL_FILES & self.sizes.keys()):
+            for file in sorted({*SMALL_FILES, *SCHEME_FILES} & self.sizes.keys()):
                 hub.hf_hub_download(name, file, revision=self.path.name)
 
     @contextlib.contextmanager

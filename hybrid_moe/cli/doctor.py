@@ -1,21 +1,23 @@
-"""Say what this machine offers, what is missing, and whether the kernels give right answers on it."""
+"""Say what this machine offers and lacks, and test the kernels on it. With MODEL, say which backends can run it."""
 
 import argparse
 import importlib.metadata
 import platform
 
+from hybrid_moe.cli.arguments import add_settings, settings
+from hybrid_moe.config import Config
 from hybrid_moe.errors import HybridMoeError, size
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    """There are none."""
+    add_settings(parser, ("model", "quantize", "quantize_group_size"))
 
 
 def _describe() -> None:
     import torch
 
     from cpu_kernels import isa, jit, topology
-    from hybrid_moe.moe.hardware import why_no_gpu, why_no_triton
+    from hybrid_moe.moe.support import GPU_BACKENDS, why_absent, why_no_gpu
 
     versions = ", ".join(f"{name} {importlib.metadata.version(name)}" for name in ("torch", "numba", "transformers"))
     print(f"Python {platform.python_version()} on {platform.system()} {platform.machine()}; {versions}")
@@ -33,17 +35,42 @@ def _describe() -> None:
     else:
         free, total = torch.cuda.mem_get_info()
         print(f"GPU: {torch.cuda.get_device_name()}, {size(free)} free of {size(total)}")
-        print(f"  Triton kernels: {why_no_triton(torch.device('cuda')) or 'available'}")
+        for name in GPU_BACKENDS:
+            print(f"  {name}: {why_absent(name, torch.device('cuda')) or 'available'}")
     print(f"Compiled CPU kernels: {jit.cache_folder()}", flush=True)
 
 
+def _backends(config: Config) -> None:
+    import torch
+
+    from cpu_kernels import isa
+    from hybrid_moe.engine.survey import survey
+    from hybrid_moe.moe.hardware import gpu_activations
+    from hybrid_moe.moe.support import GPU_BACKENDS, why_no_gpu, why_not
+
+    design, device = survey(config).design, torch.device("cpu" if why_no_gpu() else "cuda")
+    for layout in design.layouts:
+        formats = " and ".join(dict.fromkeys(map(str, (layout.up_format, layout.down_format))))
+        print(f"{design.spec.family} experts of {layout.hidden} x {layout.inner}, in {formats}:")
+        print(f"  {'cpu':<8} yes, with {isa.supported()[0].name}")
+        for name in GPU_BACKENDS:
+            reason = why_not(name, layout, gpu_activations(design.stored), device)
+            print(
+                f"  {name:<8} {f'no: {reason}' if reason else 'yes' + ', but for an expert cache' * (name != 'triton')}"
+            )
+        print(f"  {'torch':<8} yes, as a slow reference")
+
+
 def run(arguments: argparse.Namespace) -> None:
+    config = settings(arguments)
     _describe()
+    if config.model:
+        return _backends(config)
     import torch
 
     from hybrid_moe.moe import reference
-    from hybrid_moe.moe.hardware import why_no_gpu
     from hybrid_moe.moe.layer import MoELayer
+    from hybrid_moe.moe.support import why_no_gpu
 
     rng = torch.Generator().manual_seed(0)
     router, gate, up, down = (

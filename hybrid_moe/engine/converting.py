@@ -44,7 +44,7 @@ def _quantized(matrix: Matrix) -> dict[str, Tensor]:
     for _, piece in matrix.pieces(16 << 20):
         if not (floats := piece.floats()).isfinite().all():
             raise matrix.not_finite()
-        parts.append(replace(piece, values=in_memory(floats)).read())
+        parts.append(replace(piece, values=in_memory(floats)).read()[:2])
     codes, scales = (torch.from_numpy(np.concatenate(pieces)) for pieces in zip(*parts, strict=True))
     return {
         f"{matrix.name}.weight_packed": codes.view(torch.int32)[
@@ -65,8 +65,10 @@ def _items(model: Survey, chosen: dict[str, Matrix]) -> Iterator[_Item]:
             raise CheckpointError(f"{quoted(name)} has type {entry.dtype}, which is not converted. Use 16-bit weights.")
         yield _Item(entry.nbytes, lambda name=name, entry=entry: {name: entry.tensor()})  # type: ignore[misc]
     for name, matrix in found.matrices.items():
-        if matrix.stored.format.quantized:
-            raise CheckpointError("This checkpoint already holds integers. Use it as it is, or its 16-bit version.")
+        if matrix.kept.integer or matrix.kept.bits == 4:
+            raise CheckpointError(
+                "This checkpoint already holds integers or FP4. Use it as it is, or its 16-bit version."
+            )
         if name in chosen:
             if matrix.stored.inputs % (chosen[name].kept.group or 1):
                 raise ConfigError(
@@ -134,7 +136,9 @@ def convert(model: Survey, target: Path, on_start: Callable[[], object]) -> int:
     if source.path.resolve() in target.parents:
         raise ConfigError(f"{target} is inside the checkpoint, which is never changed. Give another --output.")
     experts = [m for layer in model.design.experts.values() for e in layer for m in (e.gate, e.up, e.down)]
-    chosen = {matrix.name: matrix for matrix in (*experts, *model.design.dense) if matrix.kept.quantized}
+    chosen = {matrix.name: matrix for matrix in (*experts, *model.design.dense) if matrix.kept != matrix.stored.format}
+    if any(matrix.bias for matrix in experts):
+        raise CheckpointError("Experts with biases are not converted. Use --quantize at each load instead.")
     items = list(_items(model, chosen))
     nbytes, free = sum(item.nbytes for item in items), shutil.disk_usage(target.parent).free
     if nbytes > free:

@@ -46,6 +46,7 @@ def _ops(hardware: Hardware, backend: Backend, spec: Spec) -> Ops:
 @torch.inference_mode(False)  # buffers made in that mode could not be written outside it
 def _start(config: Config, hardware: Hardware, model: Survey) -> Runner:
     design = model.design
+    hardware.check(design.layouts, design.stored)
     needs, profile = design.needs(hardware), chosen_profile(config, design.spec)
     plan = adapt(config, needs, follow(profile, config, needs, hardware.plan(config, needs)))
     graph = config.cuda_graph and hardware.gpu and hardware.backend == "triton"

@@ -12,7 +12,8 @@ from hybrid_moe.engine.report import describe
 from hybrid_moe.engine.survey import Survey
 from hybrid_moe.errors import ConfigError, size
 from hybrid_moe.models.native import Native
-from hybrid_moe.moe.hardware import Hardware, why_no_gpu, with_workers
+from hybrid_moe.moe.hardware import Hardware, with_workers
+from hybrid_moe.moe.support import why_no_gpu
 from hybrid_moe.placement.budget import Plan, adapt, plan_for_cpu, plan_for_gpu
 from hybrid_moe.placement.profile import follow
 from hybrid_moe.placement.speed import CPU_EFFICIENCY, Rates, seconds_per_token

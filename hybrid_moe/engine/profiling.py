@@ -1,6 +1,6 @@
 """Records which experts a model picks on a text, and what a placement by those picks would gain."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -29,14 +29,14 @@ class Gain(NamedTuple):
 def trace(runner: Runner, ids: Sequence[int]) -> Iterator[np.ndarray]:
     """The picks [tokens, layers with experts, top_k] of one window of `ids` after another. Overwrites the cache."""
     backend, window = runner.backend, min(_WINDOW, runner.context)
-    seen, run = {split: list[Tensor]() for split in runner.splits.values()}, backend.run
+    seen, run = {split: list[Tensor]() for split in runner.splits.values()}, backend.start
 
-    def watched(layer: Split, x: Tensor, ids: Tensor, weights: Tensor) -> Tensor:
+    def watched(layer: Split, x: Tensor, ids: Tensor, weights: Tensor) -> Callable[[], Tensor]:
         seen.get(layer, []).append(ids)
         return run(layer, x, ids, weights)
 
     try:
-        vars(backend)["run"] = watched
+        vars(backend)["start"] = watched
         for first in range(0, len(ids), window):
             for start in range(0, min(window, len(ids) - first), runner.chunk):
                 piece = ids[first + start : first + min(window, start + runner.chunk)]
@@ -46,7 +46,7 @@ def trace(runner: Runner, ids: Sequence[int]) -> Iterator[np.ndarray]:
             for kept in seen.values():
                 kept.clear()
     finally:
-        del vars(backend)["run"]
+        del vars(backend)["start"]
 
 
 def count_halves(runner: Runner, texts: Sequence[Sequence[int]]) -> tuple[Picks, Picks]:

@@ -1,37 +1,19 @@
 """How fast this machine reads weights. Each rate is measured once, and kept beside the compiled kernels."""
 
-import contextlib
-import hashlib
-import logging
 import statistics
 import time
-from collections.abc import Callable
 
 import numpy as np
 import torch
 
-from cpu_kernels import jit, topology
+from cpu_kernels import topology
 from cpu_kernels.experts import Experts
 from cpu_kernels.layout import ExpertLayout
 from cpu_kernels.pool import Job, Pool
 from hybrid_moe.moe.hardware import Hardware
-
-log = logging.getLogger(__name__)
+from hybrid_moe.moe.timing import gpu_read, remembered
 
 _SAMPLE_BYTES, _SECONDS = 2 << 30, 2  # far more than any L3 cache
-
-
-def _remembered(key: object, measure: Callable[[], float], again: bool) -> float:
-    path = jit.cache_folder() / f"rate-{hashlib.sha256(repr(key).encode()).hexdigest()[:16]}"
-    with contextlib.suppress(OSError, ValueError):
-        if not again and 0 < (rate := float(path.read_text())) < float("inf"):
-            return rate
-    log.info("Measuring this machine; later plans reuse the result")
-    rate = float(measure())
-    with contextlib.suppress(OSError):  # a cache that cannot be written only costs time
-        path.parent.mkdir(parents=True, exist_ok=True)
-        path.write_text(repr(rate))
-    return rate
 
 
 def _time_experts(hardware: Hardware, layout: ExpertLayout, top_k: int) -> float:
@@ -53,21 +35,8 @@ def _time_experts(hardware: Hardware, layout: ExpertLayout, top_k: int) -> float
 def cpu_rate(hardware: Hardware, layout: ExpertLayout, top_k: int, again: bool) -> float:
     """Bytes a second at which the workers run one token's experts. Few cores may not keep up with the RAM."""
     key = hardware.isa.name, hardware.threads, hardware.nodes, layout, top_k
-    return _remembered(key, lambda: _time_experts(hardware, layout, top_k), again)
-
-
-def _time_gpu_read() -> float:
-    memory, seconds = torch.ones(min(1 << 28, torch.cuda.mem_get_info()[0] // 8), device="cuda"), []
-    for _ in range(7):
-        start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
-        memory.sum()  # keeps the GPU busy while the timed one is queued
-        start.record()
-        memory.sum()
-        end.record()
-        end.synchronize()
-        seconds.append(start.elapsed_time(end) / 1e3)
-    return memory.nbytes / statistics.median(seconds)
+    return remembered(key, lambda: _time_experts(hardware, layout, top_k), again)
 
 
 def gpu_rate(again: bool) -> float:
-    return _remembered(torch.cuda.get_device_name(), _time_gpu_read, again)
+    return remembered(torch.cuda.get_device_name(), gpu_read, again)

@@ -8,7 +8,7 @@ from typing import Any
 
 from hybrid_moe.checkpoint.inventory import Inventory
 from hybrid_moe.checkpoint.matrix import load_formats
-from hybrid_moe.checkpoint.schemes import read_scheme
+from hybrid_moe.checkpoint.schemes import described_scheme, read_scheme
 from hybrid_moe.checkpoint.shards import read_json
 from hybrid_moe.checkpoint.source import Folder, locate
 from hybrid_moe.checkpoint.synthetic import SyntheticInventory
@@ -45,14 +45,14 @@ def survey(config: Config, converting: bool = False) -> Survey:
         raise ConfigError("No model was given. Give a checkpoint's folder or Hub id, or set `model` in the config.")
     source = locate(config.model)
     raw = read_json(source.path / "config.json")
-    shape, text = read_architecture(raw) or build_skeleton(raw), raw.get("text_config")
-    quantization = raw.get("quantization_config") or (isinstance(text, dict) and text.get("quantization_config"))
-    scheme = read_scheme(quantization, converting)
+    shape, scheme = read_architecture(raw) or build_skeleton(raw), read_scheme(described_scheme(raw, source.path))
     found = Inventory(source.tensors(), scheme)
     design = Native(shape, found, config) if isinstance(shape, Architecture) else Adapted(shape, found, config)
     asked = load_formats(config)[0]
     if asked and not converting and (stored := {experts[0].up.kept for experts in design.experts.values()} - {asked}):
-        log.warning("quantize applies to floats only: experts that are stored as %s stay as they are", stored.pop())
+        log.warning(
+            "quantize applies to floats of 8 bits or more: experts that are stored as %s stay as they are", stored.pop()
+        )
     return Survey(source, raw, found, design)
 
 

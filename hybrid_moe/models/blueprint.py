@@ -3,8 +3,8 @@
 from dataclasses import dataclass
 
 from cpu_kernels.layout import Format
-from hybrid_moe.checkpoint.inventory import Inventory
-from hybrid_moe.checkpoint.matrix import Expert, Matrix, Projection, float_matrix, load_formats, uniform
+from hybrid_moe.checkpoint.inventory import Fusion, Inventory
+from hybrid_moe.checkpoint.matrix import Expert, Matrix, Projection, float_matrix, load_formats, projections, uniform
 from hybrid_moe.checkpoint.shards import Entry
 from hybrid_moe.config import Config
 from hybrid_moe.models.spec import Names, Spec
@@ -37,7 +37,7 @@ def _experts(found: Inventory, spec: Spec, layer: str) -> tuple[Matrix, list[Exp
     router = found.matrix(f"{block}.{name}", spec.experts, hidden)
     for gate_up, down in (own.fused, Names().fused):
         if found.has(f"{block}.{gate_up}") or found.has(f"{block}.{down}"):
-            return router, found.fused(block, (gate_up, down), spec.experts, hidden, inner)
+            return router, found.fused(block, Fusion(gate_up, down), spec.experts, hidden, inner)
     return router, [found.mlp(f"{block}.experts.{e}", own.projections, hidden, inner) for e in range(spec.experts)]
 
 
@@ -46,14 +46,11 @@ def _layer(
 ) -> LayerWeights:
     prefix, queries, keys = f"model.layers.{index}", spec.heads * spec.head_dim, spec.kv_heads * spec.head_dim
 
-    def projection(name: str, outputs: int, inputs: int) -> Projection:
+    def matrix(name: str, outputs: int, inputs: int) -> Matrix:
         module = f"{prefix}.self_attn.{name}_proj"
-        biases = (found.take(f"{module}.bias", (outputs,)),) if spec.attention_bias else ()
-        return Projection((found.matrix(module, outputs, inputs, spec.attention_bias).quantized(dense_format),), biases)
+        return found.matrix(module, outputs, inputs, spec.attention_bias).quantized(dense_format)
 
-    qkv = tuple(projection(name, size, spec.hidden) for name, size in (("q", queries), ("k", keys), ("v", keys)))
-    if len({part.layout.format for part in qkv}) == 1:
-        qkv = (Projection(sum((part.matrices for part in qkv), ()), sum((part.biases for part in qkv), ())),)
+    qkv = projections(*(matrix(name, size, spec.hidden) for name, size in (("q", queries), ("k", keys), ("v", keys))))
     if index in spec.dense_layers:
         mlp = found.mlp(f"{prefix}.mlp", Names().projections, spec.hidden, spec.dense_inner)
         router, experts = None, [mlp.quantized(dense_format)]
@@ -66,7 +63,7 @@ def _layer(
         qk_norms=tuple(
             found.take(f"{prefix}.self_attn.{x}_norm.weight", (spec.head_dim,)) for x in "qk" if spec.qk_norm
         ),
-        output=projection("o", spec.hidden, queries),
+        output=Projection((matrix("o", spec.hidden, queries),)),
         moe_norm=found.take(f"{prefix}.post_attention_layernorm.weight", (spec.hidden,)),
         router=router,
         experts=uniform(experts, index),

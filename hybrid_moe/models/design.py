@@ -3,6 +3,7 @@
 import abc
 from collections.abc import Mapping, Sequence
 
+from cpu_kernels.layout import ExpertLayout
 from hybrid_moe.checkpoint.matrix import Expert, Matrix
 from hybrid_moe.models.spec import Outline
 from hybrid_moe.moe.hardware import Hardware
@@ -21,11 +22,18 @@ class Design(abc.ABC):
     def sizes(self) -> dict[int, Layer]:
         return {i: Layer(len(own), own[0].layout.nbytes, own[0].layout) for i, own in self.experts.items()}
 
+    @property
+    def layouts(self) -> list[ExpertLayout]:
+        return list(dict.fromkeys(experts[0].layout for experts in self.experts.values()))
+
     @abc.abstractmethod
     def needs(self, hardware: Hardware) -> Needs: ...
 
     def _needs(self, dense: int, embedding: int, kv_per_token: int, scratch_per_token: int) -> Needs:
         largest = max(layer.expert_bytes for layer in self.sizes.values())
         groups, size = ring_shape(largest, self.spec.experts)
+        for layout in self.layouts[:1]:  # inputs that are reordered for each pick, or rounded
+            extra = 4 * layout.hidden * layout.up_format.ordered + layout.inner * bool(layout.down_format.activations)
+            scratch_per_token += self.spec.top_k * extra
         sizes = dense, embedding, kv_per_token, scratch_per_token, groups * size * largest
         return Needs(self.sizes, self.spec.depth, *sizes, self.spec.context_limit)

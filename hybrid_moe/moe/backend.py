@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 import torch
 from torch import Tensor
 
+from cpu_kernels.layout import ExpertLayout
 from cpu_kernels.pool import Pool
 from hybrid_moe.checkpoint.matrix import Expert, Matrix, Projection
 from hybrid_moe.moe.cache import ExpertCache
@@ -36,9 +37,12 @@ class Backend(abc.ABC):
     @abc.abstractmethod
     def router(self, matrix: Matrix, top_k: int, renormalize: bool) -> Router: ...
 
-    def fixed(self, experts: Sequence[Expert], on_gpu: Sequence[int]) -> Split:
+    def fixed(self, experts: Sequence[Expert], on_gpu: Sequence[int], library: object = None) -> Split:
         """Memory for one layer whose experts never move."""
-        return Split(self.pool, experts, fixed_seats(self.device, experts, on_gpu))
+        return Split(self.pool, experts, fixed_seats(self.device, experts, on_gpu, library))
+
+    def _library(self, layout: ExpertLayout, count: int, top_k: int) -> object:
+        return None
 
     def place(self, experts: Mapping[int, Sequence[Expert]], plan: Plan, top_k: int) -> dict[int, Split]:
         """Memory for routed experts, by layer. Its loaders fill it."""
@@ -47,7 +51,11 @@ class Backend(abc.ABC):
             alike = {index: experts[index] for index in sorted(plan.cached) if experts[index][0].layout == layout}
             self.caches.append(ExpertCache(self.pool, self.device, alike, plan.on_gpu, top_k))
             splits |= self.caches[-1].layers
-        return {index: splits.get(index) or self.fixed(own, plan.on_gpu[index]) for index, own in experts.items()}
+        return {
+            i: splits.get(i)
+            or self.fixed(own, plan.on_gpu[i], self._library(own[0].layout, len(plan.on_gpu[i]), top_k))
+            for i, own in experts.items()
+        }
 
     def prepare(self, layers: Sequence[Split], top_k: int, capacity: int) -> None:
         """Get ready to run these loaded layers on up to `capacity` tokens."""
@@ -70,8 +78,14 @@ class Backend(abc.ABC):
             cache.proceed()
 
     @abc.abstractmethod
+    def start(self, layer: Split, x: Tensor, ids: Tensor, weights: Tensor) -> Callable[[], Tensor]:
+        """Set the experts going. Call the result, before the next start, for each token's weighted sum of them.
+
+        An id of -1 adds nothing.
+        """
+
     def run(self, layer: Split, x: Tensor, ids: Tensor, weights: Tensor) -> Tensor:
-        """The weighted sum of each token's experts. An id of -1 adds nothing."""
+        return self.start(layer, x, ids, weights)()
 
     def wait(self) -> None:
         """Finish all that was started. No result may reach the user before this returns."""

@@ -63,11 +63,11 @@ class Handoff:
         x = torch.zeros(1, layer.layout.hidden, device=self.device)
         ids = torch.full((1, top_k), layer.on_cpu[0], dtype=torch.int32, device=self.device)
         weights, out = torch.ones_like(ids, dtype=torch.float32), torch.empty_like(x)
-        self.mailbox.reply[0], table = 1, torch.full_like(layer.table, -1)
+        self.mailbox.reply[0], table = torch.nan, torch.full_like(layer.table, -1)
         self.pool.wake()
         handoff.dispatch(x, ids, weights, table, self.mailbox, self._flags, self._jobs[layer].address)
         handoff.collect(None, ids, weights, table, out, self.mailbox.reply, self._flags, _LEAST_SECONDS)
-        if not (out == 1).any() and not self._failed[0]:
+        if not self._failed[0] and torch.equal(out.isnan().cpu(), self.mailbox.reply[:1].isnan()):
             return True
         self._flags.bell[0] = 0
         time.sleep(0.1)
@@ -99,21 +99,20 @@ class Handoff:
         self,
         layer: Split,
         results: Tensor | None,
+        x: Tensor,
         ids: Tensor,
         weights: Tensor,
         table: Tensor,
-        out: Tensor,
         by_flags: bool,
-    ) -> None:
+    ) -> Tensor:
         """Sum the CPU's reply and the GPU's results."""
         seconds = _LEAST_SECONDS + ids.numel() * layer.layout.nbytes / _LEAST_BYTES_A_SECOND
         if not self.flags_work:
             self.pool.sync()
         elif not by_flags:  # the GPU waits, so that Python can queue the next layer meanwhile
             handoff.wait(self._flags, seconds)
-        handoff.collect(
-            results, ids, weights, table, out, self.mailbox.reply, self._flags if by_flags else None, seconds
-        )
+        flags = self._flags if by_flags else None
+        return handoff.collect(results, ids, weights, table, torch.empty_like(x), self.mailbox.reply, flags, seconds)
 
     def check(self) -> None:
         if self._failed[0]:

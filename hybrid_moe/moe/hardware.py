@@ -1,22 +1,24 @@
 """Chooses the device, the backend, the instruction set and the threads, or says why a choice cannot run here."""
 
-import importlib.util
 import logging
-import os
-import shutil
-import sysconfig
-from dataclasses import dataclass
-from pathlib import Path
+from collections.abc import Iterable
+from dataclasses import dataclass, replace
 
 import torch
 
 from cpu_kernels import isa, topology
+from cpu_kernels.layout import ExpertLayout
 from cpu_kernels.pool import STATE_BYTES, Pool
 from hybrid_moe.config import Config
 from hybrid_moe.errors import ConfigError, size
+from hybrid_moe.moe.support import GPU_BACKENDS, why_absent, why_no_gpu, why_not
 from hybrid_moe.placement.budget import Needs, Plan, plan_for_cpu, plan_for_gpu
 
 log = logging.getLogger(__name__)
+
+
+def gpu_activations(stored: str) -> torch.dtype:
+    return torch.float16 if stored == "float16" else torch.bfloat16
 
 
 @dataclass(frozen=True)
@@ -26,6 +28,7 @@ class Hardware:
     isa: isa.Isa
     threads: int
     nodes: int
+    library: str = ""  # for GPU experts that never move: humming, cutlass, or auto for the fastest
 
     @property
     def gpu(self) -> bool:
@@ -34,8 +37,13 @@ class Hardware:
     def activations(self, stored: str) -> torch.dtype:
         """For a checkpoint whose floats are of type `stored`."""
         if self.gpu:
-            return torch.float16 if stored == "float16" else torch.bfloat16
+            return gpu_activations(stored)
         return torch.float16 if self.backend == "triton" else torch.float32  # the interpreter has no bfloat16
+
+    def check(self, layouts: Iterable[ExpertLayout], stored: str) -> None:
+        for layout in layouts if self.library in GPU_BACKENDS else ():
+            if reason := why_not(self.library, layout, self.activations(stored), self.device):
+                raise ConfigError(f"moe_backend: {self.library} cannot run, since {reason}. Use auto.")
 
     def start_pool(self) -> Pool:
         state = torch.zeros(STATE_BYTES, dtype=torch.uint8, pin_memory=True).numpy() if self.gpu else None
@@ -53,26 +61,6 @@ class Hardware:
         if self.backend != "cpu" and isinstance(budget, int):
             return plan_for_gpu(config, needs, budget, ram)
         return plan_for_cpu(config, needs, ram, stand_in=self.backend != "cpu")
-
-
-def why_no_gpu() -> str | None:
-    if torch.version.cuda is None:
-        return "this build of torch has no CUDA support"
-    return None if torch.cuda.is_available() else "torch finds no NVIDIA GPU with a working driver"
-
-
-def why_no_triton(device: torch.device) -> str | None:
-    if importlib.util.find_spec("triton") is None:
-        return "Triton is not installed (a CUDA build of torch brings it)"
-    if device.type != "cuda":
-        return None if os.environ.get("TRITON_INTERPRET") == "1" else "it needs a GPU"
-    if (found := torch.cuda.get_device_capability(device)) < (8, 0):
-        return f"it needs compute capability 8.0, and {torch.cuda.get_device_name(device)} has {found[0]}.{found[1]}"
-    if not (os.environ.get("CC") or shutil.which("gcc") or shutil.which("clang")):
-        return "Triton needs a C compiler (on Debian or Ubuntu: apt install gcc)"
-    if not Path(sysconfig.get_path("include"), "Python.h").exists():
-        return "Triton needs Python.h (on Debian or Ubuntu: apt install python3-dev)"
-    return None
 
 
 def _device(config: Config) -> torch.device:
@@ -97,13 +85,15 @@ def _isa(name: str) -> isa.Isa:
 
 
 def choose_hardware(config: Config) -> Hardware:
-    device, backend = _device(config), config.moe_backend
-    if backend == "auto":
-        backend = "triton" if device.type == "cuda" else "cpu"
-    if backend == "triton" and (reason := why_no_triton(device)):
-        others = "--device cpu, or the slow --moe-backend torch" if device.type == "cuda" else "--moe-backend auto"
-        raise ConfigError(f"moe_backend: triton cannot run, since {reason}. Otherwise use {others}.")
-    return with_workers(config, device, backend)
+    device, name = _device(config), config.moe_backend
+    if name == "torch" or (name == "auto" and device.type != "cuda"):
+        return with_workers(config, device, "cpu" if name == "auto" else name)
+    reasons = {backend: why_absent(backend, device) for backend in (GPU_BACKENDS if name == "auto" else [name])}
+    if all(reasons.values()):
+        listed = " ".join(f"moe_backend: {backend} cannot run, since {why}." for backend, why in reasons.items())
+        others = "--device cpu, or the slow --moe-backend torch" if name == "auto" else "--moe-backend auto"
+        raise ConfigError(f"{listed} Otherwise use {others}.")
+    return replace(with_workers(config, device, "triton"), library="" if name == "triton" else name)
 
 
 def with_workers(config: Config, device: torch.device, backend: str) -> Hardware:

@@ -1,12 +1,16 @@
 """The MoE layer in plain PyTorch. Every backend is tested against these functions."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
-from torch.nn.functional import silu
+from torch.nn.functional import linear
 
-from cpu_kernels.layout import BLOCK, PANEL, ExpertLayout, Layout
+from cpu_kernels.layout import BLOCK, PANEL, SWIGLU, Activation, ExpertLayout, Layout
+from hybrid_moe.checkpoint.matrix import dequantize, scale_type
+
+Weights = tuple[Tensor, Tensor | None]  # [outputs, inputs], and the bias
 
 
 def route(logits: Tensor, top_k: int, renormalize: bool) -> tuple[Tensor, Tensor]:
@@ -15,39 +19,64 @@ def route(logits: Tensor, top_k: int, renormalize: bool) -> tuple[Tensor, Tensor
     return ids.int(), weights / weights.sum(-1, keepdim=True) if renormalize else weights
 
 
+def activate(kind: Activation, gate: Tensor, up: Tensor) -> Tensor:
+    most = torch.finfo(gate.dtype).max
+    gate = gate.clamp(max=min(most, kind.gate_limit))
+    shares = torch.special.ndtr(gate) if kind.normal else torch.sigmoid(gate * (kind.slope + kind.cubic * gate * gate))
+    limited = (gate * shares).clamp(max=min(most, kind.limit))
+    return limited * (up.clamp(-min(most, kind.up_limit), min(most, kind.up_limit)) + kind.up_offset)
+
+
 def routed_experts(
-    x: Tensor, ids: Tensor, weights: Tensor, matrices: Callable[[int], tuple[Tensor, Tensor, Tensor]]
+    x: Tensor, ids: Tensor, weights: Tensor, matrices: Callable[[int], Sequence[Any]], activation: Activation = SWIGLU
 ) -> Tensor:
     """The weighted sum of each token's experts, in float32 or wider. An id of -1 adds nothing.
 
     x         [tokens, hidden]
-    matrices  gives an expert's gate [inner, hidden], up [inner, hidden] and down [hidden, inner], in x's type
+    matrices  gives an expert's gate [inner, hidden], up [inner, hidden] and down [hidden, inner], in x's type. Each
+              is a tensor, or a pair of it and its bias
     """
     out = torch.zeros_like(x, dtype=torch.promote_types(x.dtype, torch.float32))
     for expert in ids[ids >= 0].unique().tolist():
-        gate, up, down = matrices(expert)
+        gate, up, down = (part if isinstance(part, tuple) else (part,) for part in matrices(expert))
         tokens, choices = torch.where(ids == expert)
-        result = (silu(x[tokens] @ gate.T) * (x[tokens] @ up.T)) @ down.T
-        out.index_add_(0, tokens, result.to(out.dtype) * weights[tokens, choices, None])
+        inner = activate(activation, *(linear(x[tokens], *part).to(out.dtype) for part in (gate, up)))
+        out.index_add_(0, tokens, linear(inner.to(x.dtype), *down).to(out.dtype) * weights[tokens, choices, None])
     return out
 
 
-def unpack(layout: Layout, panels: Tensor, dtype: torch.dtype) -> Tensor:
-    """The weights [outputs, inputs] of packed uint8 panels [layout.panels, layout.panel_bytes]."""
-    form, words = layout.format, panels[:, layout.scale_bytes :].view(torch.int32).unflatten(1, (-1, PANEL))
-    words = words.transpose(1, 2).reshape(-1, layout.blocks * form.bits).contiguous()
-    if form.quantized:
-        word, bit = torch.tensor([form.position(index) for index in range(BLOCK)], device=panels.device).T
-        codes = words.unflatten(1, (-1, form.bits))[:, :, word] >> bit.int() & 2**form.bits - 1
-        scales = panels[:, : layout.scale_bytes].view(getattr(torch, form.scale)).unflatten(1, (-1, PANEL))
-        scales = scales.transpose(1, 2).flatten(0, 1).repeat_interleave(layout.group_blocks, 1)[:, : layout.blocks]
-        values = ((codes - 2 ** (form.bits - 1)) * scales[:, :, None].float()).flatten(1)
+def _by_output(panels: Tensor, dtype: torch.dtype) -> Tensor:
+    """[outputs, items] from uint8 [panels, ...] that holds items of 32 outputs each."""
+    return panels.contiguous().view(dtype).view(len(panels), -1, PANEL).transpose(1, 2).flatten(0, 1).contiguous()
+
+
+def unpack_codes(layout: Layout, panels: Tensor) -> tuple[Tensor, Tensor, Tensor | None]:
+    """Codes, float32 scales and zero points, as `dequantize` takes them, from uint8 [panels, layout.panel_bytes]."""
+    form, words = layout.format, _by_output(panels[:, layout.words_offset : layout.factors_offset], torch.int32)
+    word, bit = torch.tensor([form.position(index) for index in range(BLOCK)], device=panels.device).T
+    codes = (words.unflatten(1, (-1, form.bits))[:, :, word] >> bit.int() & 2**form.bits - 1).flatten(1).byte()
+    groups = panels[:, : layout.groups * form.group_bytes].unflatten(1, (layout.groups, -1))
+    scales = _by_output(groups[:, :, : PANEL * form.scale_bytes], scale_type(form)).float()
+    if form.factored:
+        scales *= _by_output(panels[:, layout.factors_offset : layout.biases_offset], torch.float32)
+    return codes, scales, _by_output(groups[:, :, -PANEL:], torch.uint8) if form.zeros else None
+
+
+def _unpack(layout: Layout, panels: Tensor, order: Tensor, dtype: torch.dtype) -> Weights:
+    if layout.format.quantized:
+        values = dequantize(layout.format, *unpack_codes(layout, panels))
     else:
-        values = words.view(getattr(torch, form.element))
-    return values[: layout.outputs, : layout.inputs].to(dtype)
+        values = _by_output(panels[:, : layout.factors_offset], torch.int32).view(getattr(torch, layout.format.element))
+    columns = order[: layout.order_bytes].view(torch.int32).argsort() if layout.format.ordered else slice(layout.inputs)
+    bias = _by_output(panels[:, layout.biases_offset :], torch.float32)[: layout.outputs, 0] if layout.biased else None
+    return values[: layout.outputs, columns].to(dtype), None if bias is None else bias.to(dtype)
 
 
-def unpack_expert(layout: ExpertLayout, packed: Tensor, dtype: torch.dtype) -> tuple[Tensor, Tensor, Tensor]:
-    gate, up = packed[: layout.down_offset].view(layout.up.panels, 2, -1).unbind(1)
-    down = packed[layout.down_offset :].view(layout.down.panels, -1)
-    return unpack(layout.up, gate, dtype), unpack(layout.up, up, dtype), unpack(layout.down, down, dtype)
+def unpack_matrix(layout: Layout, packed: Tensor, dtype: torch.dtype) -> Weights:
+    return _unpack(layout, packed[: layout.order_offset].view(layout.panels, -1), packed[layout.order_offset :], dtype)
+
+
+def unpack_expert(layout: ExpertLayout, packed: Tensor, dtype: torch.dtype) -> list[Weights]:
+    sides, orders = packed[: layout.down_offset].view(layout.up.panels, 2, -1), packed[layout.order_offset :]
+    gate, up = (_unpack(layout.up, sides[:, i], orders[i * layout.up.order_bytes :], dtype) for i in range(2))
+    return [gate, up, unpack_matrix(layout.down, packed[layout.down_offset :], dtype)]

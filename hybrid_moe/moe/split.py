@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Callable, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -21,19 +21,20 @@ class Seats(NamedTuple):
     slots: Tensor  # uint8 [any, bytes], which a cache's layers share
     table: Tensor  # int32 [experts]: each one's slot, or -1
     host_table: np.ndarray  # the same, once the GPU has finished its work
+    library: Any = None  # a `libraries.Library` that holds them in place of `slots`
 
 
-def fixed_seats(device: torch.device, experts: Sequence[Expert], on_gpu: Sequence[int]) -> Seats:
+def fixed_seats(device: torch.device, experts: Sequence[Expert], on_gpu: Sequence[int], library: Any = None) -> Seats:
     table = np.full(len(experts), -1, np.int32)
     table[list(on_gpu)] = range(len(on_gpu))
-    slots = torch.empty(len(on_gpu), experts[0].layout.nbytes, dtype=torch.uint8, device=device)
-    return Seats(slots, torch.tensor(table, device=device), table)
+    slots = torch.empty(len(on_gpu), 0 if library else experts[0].layout.nbytes, dtype=torch.uint8, device=device)
+    return Seats(slots, torch.tensor(table, device=device), table, library)
 
 
 class Split:
     def __init__(self, pool: Pool, experts: Sequence[Expert], seats: Seats, cached: bool = False) -> None:
         self.layout, self.count = experts[0].layout, len(experts)
-        self.slots, self.table, self.host_table = seats
+        self.slots, self.table, self.host_table, self.library = seats
         self.on_cpu: list[int] = np.flatnonzero((self.host_table < 0) | cached).tolist()  # all that the RAM holds
         self.most_on_gpu = min(self.count, len(self.slots))
         self.cpu = Experts(pool, self.layout, self.count, self.on_cpu)
@@ -53,5 +54,7 @@ class Split:
         expert.pack(packed := self.cpu.slices[0][0][home] if in_place else allocate(self.layout.nbytes))
         if home >= 0 and not in_place:
             self.cpu.store(index, packed)
-        if slot >= 0:
+        if slot >= 0 and self.library:
+            self.library.store(int(slot), torch.from_numpy(packed).to(self.table.device))
+        elif slot >= 0:
             self.slots[slot].copy_(torch.from_numpy(packed))

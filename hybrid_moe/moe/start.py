@@ -13,5 +13,5 @@ def start_backend(hardware: Hardware, pool: Pool, stored: str) -> Backend:
     if hardware.backend == "triton":
         from hybrid_moe.moe.triton_backend import TritonBackend  # a CPU install has no Triton
 
-        return TritonBackend(*arguments)
+        return TritonBackend(*arguments, hardware.library)
     return CpuBackend(*arguments) if hardware.backend == "cpu" else TorchBackend(*arguments)

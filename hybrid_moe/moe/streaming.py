@@ -2,7 +2,7 @@
 
 import collections
 import dataclasses
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import numpy as np
 import torch
@@ -13,6 +13,15 @@ from hybrid_moe.moe.handoff import Handoff
 from hybrid_moe.moe.link import Link
 from hybrid_moe.moe.split import Split
 from hybrid_moe.placement.streaming import choose_streamed, head_start, ring_shape
+
+
+def compute_resident(layer: Split, x: Tensor, picks: Tensor | matmul.Sorted, inner: Tensor, results: Tensor) -> None:
+    if layer.library:
+        layer.library(x, picks, layer.table, inner, results)
+    else:
+        matmul.experts(
+            layer.layout, matmul.Slots(layer.slots, layer.table, layer.most_on_gpu), x, picks, inner, results
+        )
 
 
 class _Group:
@@ -72,7 +81,7 @@ class Streamer:
         for group in self._ring:
             group.used.record()
 
-    def run(self, layer: Split, x: Tensor, ids: Tensor, weights: Tensor, out: Tensor) -> None:
+    def start(self, layer: Split, x: Tensor, ids: Tensor, weights: Tensor) -> Callable[[], Tensor]:
         layout, picks = layer.layout, routing.sort(ids, layer.count)
         inner, results = (x.new_empty(ids.numel(), width) for width in (layout.inner, layout.hidden))
         if self._awaited is not layer:
@@ -109,7 +118,7 @@ class Streamer:
         handoff.copy(self._host_tables, self._tables)
         on_gpu, *group_tables = self._tables[: 1 + len(batches), : layer.count]
         if layer.most_on_gpu:
-            matmul.experts(layout, matmul.Slots(layer.slots, layer.table, layer.most_on_gpu), x, picks, inner, results)
+            compute_resident(layer, x, picks, inner, results)
         for (_, experts), table in zip(batches, group_tables, strict=True):
             group = self._filling[0][1]
             group.filled.wait()
@@ -121,6 +130,5 @@ class Streamer:
             self._top_up(waiting)
         self._awaited = later
         if shared:
-            self._handoff.receive(layer, results, ids, weights, on_gpu, out, by_flags=False)
-        else:
-            handoff.collect(results, ids, weights, on_gpu, out)
+            return lambda: self._handoff.receive(layer, results, x, ids, weights, on_gpu, by_flags=False)
+        return lambda: handoff.collect(results, ids, weights, on_gpu, torch.empty_like(x))

@@ -2,20 +2,24 @@
 
 import functools
 import logging
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import torch
 import triton
 from torch import Tensor
 
+from cpu_kernels.layout import ExpertLayout
+from cpu_kernels.pool import Pool
 from gpu_kernels import handoff, matmul, routing
 from hybrid_moe.checkpoint.matrix import Matrix, Projection
 from hybrid_moe.moe.backend import Backend, Linear, Router
 from hybrid_moe.moe.handoff import FLAG_TOKENS, Handoff
+from hybrid_moe.moe.libraries import LIBRARIES, Library, fastest
 from hybrid_moe.moe.link import Link
 from hybrid_moe.moe.misses import Misses
 from hybrid_moe.moe.split import Split
-from hybrid_moe.moe.streaming import Streamer
+from hybrid_moe.moe.streaming import Streamer, compute_resident
+from hybrid_moe.moe.support import why_not
 from hybrid_moe.placement.misses import UNMEASURED, copy_cost, quotas
 
 log = logging.getLogger(__name__)
@@ -38,15 +42,31 @@ class TritonBackend(Backend):
     handoff: Handoff | None = None
     streamer: Streamer | None = None
 
+    def __init__(self, pool: Pool, device: torch.device, dtype: torch.dtype, library: str = "") -> None:
+        super().__init__(pool, device, dtype)
+        self._asked, self._chosen = library, dict[ExpertLayout, str]()
+        self._misses: dict[Split, Misses] = {}
+
+    def _library(self, layout: ExpertLayout, count: int, top_k: int) -> Library | None:
+        if count and layout not in self._chosen:
+            able = [name for name in LIBRARIES if not why_not(name, layout, self.dtype, self.device)]
+            measured = able and self._asked == "auto"
+            name = self._chosen[layout] = (
+                fastest(able, layout, top_k, self.device, self.dtype) if measured else self._asked
+            )
+            if name in LIBRARIES:
+                log.info("GPU experts in %s run on %s", layout.up_format, name)
+        kind = LIBRARIES.get(self._chosen[layout]) if count else None
+        return kind(layout, count, self.device, self.dtype) if kind else None
+
     def linear(self, projection: Projection, precise: bool = False) -> Linear:
         layout, dtype = projection.layout, torch.float32 if precise else self.dtype
-        bias = projection.bias(self.device, dtype)
         if layout.format.quantized or self.device.type != "cuda":
             weights = torch.from_numpy(projection.packed()).to(self.device)
 
             def run(x: Tensor) -> Tensor:
                 out = x.new_empty(len(x), layout.outputs, dtype=dtype)
-                matmul.linear(layout, weights, bias, x, out)
+                matmul.linear(layout, weights, x, out)
                 return out
 
             return run
@@ -56,6 +76,7 @@ class TritonBackend(Backend):
             for offset, piece in matrix.pieces(16 << 20):
                 weight[first + offset :][: piece.layout.outputs] = piece.floats().to(self.device)
             first += matrix.layout.outputs
+        bias = None if (bias := projection.bias()) is None else bias.to(self.device, dtype)
         if precise and bias is not None:
             return lambda x: torch.mm(x, weight.T, out_dtype=torch.float32) + bias
         if precise:
@@ -67,7 +88,9 @@ class TritonBackend(Backend):
         return lambda x: routing.route(x, weight, top_k, renormalize)
 
     def prepare(self, layers: Sequence[Split], top_k: int, capacity: int) -> None:
-        self._misses: dict[Split, Misses] = {}
+        for layer in layers:
+            if layer.library:
+                layer.library.finish()
         if shared := [layer for layer in layers if layer.on_cpu]:
             self.handoff, link = Handoff(self.pool, self.device, shared, top_k, capacity), Link(self.device, shared)
             self.streamer = Streamer(self.handoff, link, shared) if link.stream else None
@@ -93,34 +116,31 @@ class TritonBackend(Backend):
     def _send(self, source: Tensor, out: Tensor) -> None:
         handoff.copy(source, out)
 
-    def run(self, layer: Split, x: Tensor, ids: Tensor, weights: Tensor) -> Tensor:
-        out, few = torch.empty_like(x), len(x) <= FLAG_TOKENS
+    def start(self, layer: Split, x: Tensor, ids: Tensor, weights: Tensor) -> Callable[[], Tensor]:
+        few, meeting = len(x) <= FLAG_TOKENS, self.handoff
         if misses := self._misses.get(layer):
             (misses.take if few else misses.note)(layer, ids)
-        if not (layer.on_cpu and self.handoff):
-            handoff.collect(self._resident(layer, x, ids), ids, weights, layer.table, out)
-        elif self.streamer and not few:
-            self.streamer.run(layer, x, ids, weights, out)
-        else:
-            by_flags = self.handoff.flags_work and few
-            self.handoff.send(layer, x, ids, weights, layer.table, by_flags)
-            if misses and few:
-                misses.fetch(layer)
+        if not (layer.on_cpu and meeting):
             results = self._resident(layer, x, ids)
-            if by_flags and len(x) == 1:
-                self.handoff.forecast(layer, x)
-            if not by_flags:
-                self.handoff.start(layer)
-            self.handoff.receive(layer, results, ids, weights, layer.table, out, by_flags)
-        return out
+            return lambda: handoff.collect(results, ids, weights, layer.table, torch.empty_like(x))
+        if self.streamer and not few:
+            return self.streamer.start(layer, x, ids, weights)
+        meeting.send(layer, x, ids, weights, layer.table, by_flags := meeting.flags_work and few)
+        if misses and few:
+            misses.fetch(layer)
+        results = self._resident(layer, x, ids)
+        if by_flags and len(x) == 1:
+            meeting.forecast(layer, x)
+        if not by_flags:
+            meeting.start(layer)
+        return lambda: meeting.receive(layer, results, x, ids, weights, layer.table, by_flags)
 
     def _resident(self, layer: Split, x: Tensor, ids: Tensor) -> Tensor | None:
         if not layer.most_on_gpu:
             return None
         inner, results = (x.new_empty(ids.numel(), width) for width in (layer.layout.inner, layer.layout.hidden))
-        picks = ids if len(x) == 1 else routing.sort(ids, layer.count)
-        slots = matmul.Slots(layer.slots, layer.table, layer.most_on_gpu)
-        matmul.experts(layer.layout, slots, x, picks, inner, results)
+        picks = ids if len(x) == 1 and not layer.library else routing.sort(ids, layer.count)
+        compute_resident(layer, x, picks, inner, results)
         return results
 
     def wait(self) -> None:

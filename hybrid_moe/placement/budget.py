@@ -130,8 +130,11 @@ def _check_ram(config: Config, needed: int, ram: int, other_fix: str) -> int:
 
 def adapt(config: Config, needs: Needs, plan: Plan) -> Plan:
     """Make a cache of the GPU experts of layers that the config does not single out."""
-    if config.placement != "adaptive" and (config.placement != "auto" or config.profile):
+    library = config.moe_backend in ("humming", "cutlass")
+    if config.placement != "adaptive" and (config.placement != "auto" or config.profile or library):
         return plan
+    if library:
+        raise ConfigError(f"moe_backend: {config.moe_backend} cannot hold an expert cache. Use placement: static.")
     free, cached = [index for index in plan.on_gpu if config.layers.get(index, "auto") == "auto"], set[int]()
     for kind in {needs.layers[index] for index in free}:
         alike = [index for index in free if needs.layers[index] == kind]

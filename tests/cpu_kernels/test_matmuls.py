@@ -8,10 +8,18 @@ from cpu_kernels.layout import Format, Layout
 from cpu_kernels.linear import linear
 from cpu_kernels.pool import Job, Pool
 from hybrid_moe.moe.reference import routed_experts
-from tests.weights import FORMATS, random_batch, random_experts, random_matrix, row_error
+from tests.weights import FORMATS, fitting, random_batch, random_experts, random_matrix, row_error
 
 # Activations are rounded to 8 bits for integer weights, and may be rounded to bfloat16 for bfloat16 weights.
-LINEAR_TOLERANCE = {"int4": 0.012, "int8": 0.012, "bfloat16": 0.004, "float16": 1e-5, "float32": 1e-5}
+LINEAR_TOLERANCE = {
+    "int4": 0.012,
+    "int8": 0.012,
+    "fp4": 0.012,
+    "fp8": 0.004,
+    "bfloat16": 0.004,
+    "float16": 1e-5,
+    "float32": 1e-5,
+}
 
 
 def run_experts(pool, layout, packed, x, ids, weights):
@@ -28,20 +36,20 @@ def run_experts(pool, layout, packed, x, ids, weights):
 def test_linear_matches_float64(pool, form):
     rng = torch.Generator().manual_seed(0)
     for outputs, inputs in [(96, 256), (77, 650), (128, 2200)]:
-        layout = Layout(form, outputs, inputs)
+        layout = Layout(form, outputs, fitting(form, inputs), biased=outputs % 2 == 1)
         packed, matrix = random_matrix(rng, layout)
         for rows in [*range(1, 14), 17, 33, 300]:  # every tile height, and more than one unit
-            x, bias = torch.randn(rows, inputs, generator=rng), torch.randn(outputs, generator=rng) * (rows % 2)
-            out = np.full((rows, outputs), np.nan, np.float32)
-            pool.run(Job(linear(pool, layout, packed, bias.numpy() if rows % 2 else None, x.numpy(), out)))
-            assert row_error(out, x.double() @ matrix.T + bias) < LINEAR_TOLERANCE[form.element], (layout, rows)
+            x, out = torch.randn(rows, layout.inputs, generator=rng), np.full((rows, outputs), np.nan, np.float32)
+            pool.run(Job(linear(pool, layout, packed, x.numpy(), out)))
+            expected = torch.nn.functional.linear(x.double(), *matrix if layout.biased else [matrix])
+            assert row_error(out, expected) < LINEAR_TOLERANCE[form.element], (layout, rows)
 
 
 @pytest.mark.parametrize("form", FORMATS, ids=str)
 @pytest.mark.parametrize(("hidden", "inner"), [(256, 384), (584, 200)])
 def test_experts_match_the_reference(pool, form, hidden, inner):
-    rng = torch.Generator().manual_seed(hidden)
-    layout, packed, matrices = random_experts(rng, 6, hidden, inner, form)
+    rng, hidden = torch.Generator().manual_seed(hidden), fitting(form, hidden)
+    layout, packed, matrices = random_experts(rng, 6, hidden, inner, form, biased=inner == 200)
     for tokens in [1, 5, 40, 700]:  # vector rows only, both kinds at once, several units an expert
         x, ids, weights = random_batch(rng, tokens, hidden, 6, top_k=3)
         ids[::3, 0] = -1
@@ -73,8 +81,10 @@ def test_repeats_are_bit_identical_and_a_nan_stays_in_its_token(pool):
 @pytest.mark.parametrize(("threads", "nodes"), [(2, 2), (7, 3), (8, 8), (11, 8)])
 def test_any_numa_layout_gives_the_bits_of_one_node(threads, nodes):
     rng = torch.Generator().manual_seed(3)
-    layout, packed, _ = random_experts(rng, 5, 1000, 150, Format("int8", 32))  # five panels, so some slices are empty
+    layout, packed, _ = random_experts(
+        rng, 5, 992, 150, Format("int8", 32, ordered=True)
+    )  # five panels, so some slices are empty
     for tokens in [1, 90]:
-        batch = random_batch(rng, tokens, 1000, 5, top_k=3)
+        batch = random_batch(rng, tokens, 992, 5, top_k=3)
         split, whole = Pool(threads, supported()[0], nodes=nodes), Pool(1, supported()[0])
         assert np.array_equal(run_experts(split, layout, packed, *batch), run_experts(whole, layout, packed, *batch))

@@ -3,7 +3,7 @@ import pytest
 import torch
 
 from cpu_kernels.layout import Format, Layout
-from cpu_kernels.packing import pack, quantize, to_float32
+from cpu_kernels.packing import Rows, pack, quantize, to_float32
 from tests.weights import as_bytes
 
 
@@ -21,7 +21,7 @@ def restored(codes, scales, form, inputs):
 def test_quantizing_is_no_worse_than_plain_rounding(form, element):
     values = torch.randn(40, 384, generator=torch.Generator().manual_seed(0)).to(getattr(torch, element))
     values[3] = 0
-    found = restored(*quantize(as_bytes(values), element, form), form, 384)
+    found = restored(*quantize(as_bytes(values), element, form)[:2], form, 384)
     groups = values.float().view(40, -1, form.group or 384)
     step = groups.abs().amax(-1, keepdim=True).clamp(min=1e-9) / (2 ** (form.bits - 1) - 1)
     assert np.linalg.norm(found - values.float().numpy()) < 1.01 * ((groups / step).round() * step - groups).norm()
@@ -30,16 +30,16 @@ def test_quantizing_is_no_worse_than_plain_rounding(form, element):
 
 def test_a_short_last_group_is_quantized():
     values, form = torch.randn(3, 150, generator=torch.Generator().manual_seed(1)), Format("int8", 128)
-    assert np.abs(restored(*quantize(as_bytes(values), "float32", form), form, 150) - values.numpy()).max() < 0.03
+    assert np.abs(restored(*quantize(as_bytes(values), "float32", form)[:2], form, 150) - values.numpy()).max() < 0.03
 
 
 def test_packing_in_pieces_equals_packing_at_once():
     layout, rng = Layout(Format("int4", 32), 70, 96), np.random.default_rng(0)
     codes, scales = rng.integers(256, size=(70, 48), dtype=np.uint8), rng.integers(9999, size=(70, 3), dtype=np.uint16)
     whole, pieces = np.zeros((2, layout.nbytes), np.uint8)
-    pack(layout, codes, scales, whole)
+    pack(layout, Rows(codes, scales), whole)
     for first, end in [(45, 70), (0, 7), (7, 45)]:
-        pack(layout, codes[first:end], scales[first:end], pieces, first)
+        pack(layout, Rows(codes[first:end], scales[first:end]), pieces, first)
     assert np.array_equal(whole, pieces)
     with pytest.raises(ValueError, match="do not fit"):
-        pack(layout, codes, scales, whole[:-1])
+        pack(layout, Rows(codes, scales), whole[:-1])

@@ -4,11 +4,13 @@ import torch
 
 from cpu_kernels import rows
 from cpu_kernels import vectors as v
+from cpu_kernels.activation import activate, activation_at, describe_activation
 from cpu_kernels.isa import supported
 from cpu_kernels.jit import Kernel
 from cpu_kernels.pool import Job, Pool
+from hybrid_moe.moe.activations import named_activation
 from hybrid_moe.moe.reference import route
-from tests.weights import row_error
+from tests.weights import FORMULAS, row_error
 
 
 def run(stage):
@@ -37,18 +39,20 @@ def test_route_matches_the_reference(renormalize, spread):
 
 
 @Kernel
-def _activations(source, exps, silus, count):
+def _activations(kind, gates, ups, exps, products, count):
     for at in range(0, 4 * count, 64):
-        v.store(exps + at, v.exp(v.load(source + at)))
-        v.store(silus + at, v.silu(v.load(source + at)))
+        v.store(exps + at, v.exp(v.load(gates + at)))
+        v.store(products + at, activate(activation_at(kind), v.load(gates + at), v.load(ups + at)))
     return 0
 
 
-def test_exp_and_silu_match_float64():
-    x = np.concatenate([np.linspace(-86, 86, 16000), [-1e30, -200, 200, 1e30, np.nan, *[0] * 11]]).astype(np.float32)
-    exps, silus = np.empty((2, len(x)), np.float32)
-    _activations(x.ctypes.data, exps.ctypes.data, silus.ctypes.data, len(x))
+@pytest.mark.parametrize("name", FORMULAS)
+def test_each_activation_matches_float64_alone(name):
+    x = np.concatenate([np.linspace(-86, 86, 16000), [-1e9, -200, 200, 1e9, np.nan, *[0] * 11]]).astype(np.float32)
+    ups, (exps, products) = np.resize(np.float32([-9, -1.5, 0.3, 9, 2]), len(x)), np.empty((2, len(x)), np.float32)
+    arrays = describe_activation(named_activation(name, 7.0)), x, ups, exps, products
+    _activations(*(array.ctypes.data for array in arrays), len(x))
     exact = torch.tensor(x).double()
     np.testing.assert_allclose(exps[:16002], exact.exp()[:16002], rtol=3e-7, atol=1e-40)
-    np.testing.assert_allclose(silus[:16000], torch.nn.functional.silu(exact)[:16000], rtol=5e-7)
-    np.testing.assert_allclose(silus[16000:], torch.nn.functional.silu(exact)[16000:], rtol=5e-7, atol=1e-30)
+    expected = FORMULAS[name](exact, torch.tensor(ups).double())
+    np.testing.assert_allclose(products, expected, rtol=6e-7, atol=1e-30 if name == "silu" else 3e-6)

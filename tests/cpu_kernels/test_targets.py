@@ -15,12 +15,12 @@ COMPILE = """
 import sys
 from cpu_kernels import dot, integer_tiles, isa, tiles
 chosen = isa.ISAS[sys.argv[1]]
-for element in ("int4", "int8", "bfloat16"):
-    types = element, "bfloat16", chosen
-    kernel = tiles.microkernel(*types) if chosen.tiles else dot.microkernels(*types)[1]
+from cpu_kernels.layout import Format
+for form in (Format("int4", zeros=True), Format("fp4", 16, "e4m3"), Format("bfloat16")):
+    kernel = tiles.microkernel(form, chosen) if chosen.tiles else dot.microkernels(form, chosen)[1]
     assert kernel.address
 if chosen.tiles:
-    assert integer_tiles.microkernels("int4", "bfloat16", chosen)[1].address
+    assert integer_tiles.microkernels(Format("int4"), chosen)[1].address
 """
 
 
@@ -36,7 +36,7 @@ def python(*arguments, **environment):
 def test_avx2_kernels_pass_when_compiled_for_haswell():
     """On an AVX-512 host, LLVM would otherwise use the wider instructions anyway."""
     files = [f"tests/cpu_kernels/test_{name}.py" for name in ("matmuls", "attention", "rows")]
-    chosen = "(avx2 and (128 or bfloat16 or 64)) or silu"
+    chosen = "(avx2 and (128 or bfloat16 or mxfp4)) or float64_alone"
     assert " passed" in python(
         "-m", "pytest", "-q", *files, "-k", chosen, NUMBA_CPU_NAME="haswell", NUMBA_CPU_FEATURES=HASWELL
     )

@@ -1,6 +1,7 @@
 """Compiles every kernel for a GPU that is not there: `python -m tests.gpu_kernels.compile_for 86`."""
 
 import sys
+from dataclasses import replace
 
 import torch
 from triton.backends.compiler import GPUTarget
@@ -8,7 +9,7 @@ from triton.runtime import driver
 from triton.runtime.jit import JITFunction
 
 from cpu_kernels.layout import ExpertLayout, Format
-from gpu_kernels import attention, cache, handoff, matmul, matvec, norm, routing, target
+from gpu_kernels import attention, cache, handoff, inputs, matmul, matvec, norm, routing, target
 
 CAPABILITY = int(sys.argv[1])
 SHARED_BYTES = (227 if CAPABILITY == 90 else 99) << 10
@@ -44,7 +45,7 @@ def floats(*shape):
 
 
 def compile_experts(form, tokens):
-    layout, ids = ExpertLayout(2048, 768, form, form), ints(tokens, 8)
+    layout, ids = ExpertLayout(2048, 768, form, replace(form, ordered=False)), ints(tokens, 8)
     slots = matmul.Slots(zeros(1, layout.nbytes, dtype=torch.uint8), ints(128), 1)
     picks = routing.sort(ids, 128) if tokens > 1 else ids
     matmul.experts(layout, slots, zeros(tokens, 2048), picks, zeros(8 * tokens, 768), zeros(8 * tokens, 2048))
@@ -63,21 +64,26 @@ def compile_the_rest(tokens):
     handoff.post_misses(ids[:1], table, table)
     cache.take(ids, table, *[cache.Ledger(*[table] * 5)] * 2, table, 0, 128)
     cache.fetch(table, zeros(2, 4, dtype=torch.int64), ints(1, 4096))
-    inputs = attention.Inputs(
+    given = attention.Inputs(
         zeros(tokens, 40 * 128), zeros(2, 4, 2, 64, 128), floats(9, 128), ints(tokens), ints(tokens), ints(1, 2)
     )
-    attention.attention(inputs, ints(2, 2) if tokens > 1 else None, floats(128), floats(128), 1e-6, 0.1, 1 << 30)
+    attention.attention(given, ints(2, 2) if tokens > 1 else None, floats(128), floats(128), 1e-6, 0.1, 1 << 30)
 
 
 driver.set_active(Driver())
 JITFunction.run = compile_only
-for module in (attention, cache, handoff, matmul, matvec, target):
-    module.target = lambda device: target.Target(True, 128, SHARED_BYTES, CAPABILITY >= 90)
+for module in (attention, cache, handoff, inputs, matmul, matvec, target):
+    module.target = lambda device: target.Target(True, 128, SHARED_BYTES, CAPABILITY >= 90, CAPABILITY >= 89)
 for form, tokens in [
     (Format("int4", 32), 1),
     (Format("int4", 128), 4096),
     (Format("int8"), 512),
     (Format("bfloat16"), 4096),
+    (Format("int4", 64, "float16", zeros=True, ordered=True), 4096),
+    (Format("fp4", 16, "e4m3"), 1),
+    (Format("fp4", 16, "e4m3"), 300),
+    (Format("fp8", 128, "float32", activations="fp8"), 4096),
+    (Format("int4", 128, activations="int8"), 1024),
 ]:
     compile_experts(form, tokens)
 for tokens in (1, 20):

@@ -8,12 +8,14 @@ import hybrid_moe
 from hybrid_moe.cli import main
 from tests.checkpoints import error, token_by_token
 
-_SCHEMES = (
-    "bf16 bf16_fused w4a16_g32 w4a16_g128 w4a16_channel w8a16_channel w8a16_g128 gptq w4a8_fp8 w4a8_int8 w8a8_int8"
-)
+_SCHEMES = """
+    bf16 bf16_fused w4a16_g32 w4a16_g128 w4a16_channel w4a16_asym w4a16_actorder w8a16_channel w8a16_g128 gptq
+    gptq_desc_act awq w4a8_fp8 w4a8_int8 w8a8_int8 fp8_block fp8_dynamic fp8_static mixed modelopt_nvfp4 nvfp4 mxfp4
+    mxfp8
+"""
 _FAMILIES = "granitemoe mixtral deepseek_v2 deepseek_v3 glm4_moe llama4_text olmoe qwen2_moe qwen3_next"
 RUN = [*(f"qwen3_moe_{scheme}" for scheme in _SCHEMES.split()), *(f"{family}_bf16" for family in _FAMILIES.split())]
-RUN.append("kimi_k2_w4a16_g32")
+RUN += ["kimi_k2_w4a16_g32", "deepseek_v3_fp8_block"]
 
 
 def check(fixtures, name, tolerance=None, **settings):
@@ -28,7 +30,8 @@ def check(fixtures, name, tolerance=None, **settings):
 @pytest.mark.parametrize("name", RUN)
 def test_logits_match_on_the_cpu(fixtures, name):
     check(fixtures, name, device="cpu")
-    check(fixtures, name, 1e-4, device="cpu", moe_backend="torch")
+    # The library that made one fixture decodes its weights to bfloat16.
+    check(fixtures, name, 0.005 if name == "qwen3_moe_nvfp4" else 1e-4, device="cpu", moe_backend="torch")
     check(fixtures, name, device="cpu", moe_backend="torch", num_gpu_experts=2)
 
 

@@ -8,7 +8,7 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from hybrid_moe.checkpoint.inventory import HARMLESS, Inventory
+from hybrid_moe.checkpoint.inventory import HARMLESS, Fusion, Inventory
 from hybrid_moe.checkpoint.matrix import Expert, Matrix, Projection, float_matrix, load_formats, uniform
 from hybrid_moe.checkpoint.scheme import FLOATS
 from hybrid_moe.checkpoint.shards import Entry
@@ -69,7 +69,9 @@ class Adapted(Design):
                     return uniform([expert.quantized(self._formats[0]) for expert in experts], index)
             for pair in _FUSED:
                 if name.endswith(f".{pair[0]}") and len(found.tensors[name].shape) == 3:
-                    experts = found.fused(name.removesuffix(f".{pair[0]}"), pair, block.experts, *sizes, block.turned)
+                    experts = found.fused(
+                        name.removesuffix(f".{pair[0]}"), Fusion(*pair, block.turned), block.experts, *sizes
+                    )
                     return uniform([expert.quantized(self._formats[0]) for expert in experts], index)
         raise CheckpointError(
             f"The checkpoint has no experts in layer {index} under any known name. Use its own config.json."
@@ -91,10 +93,10 @@ class Adapted(Design):
         # Routers stay exact, and some modules read a child's weight instead of calling it.
         if shape[0] <= self.spec.experts or f"self.{own}.weight" in _source(holder):
             self.rest[f"{name}.weight"] = matrix.floats
+            self.rest |= {f"{name}.bias": matrix.bias.tensor} if matrix.bias else {}
             self._rest_values += shape[0] * shape[1]
         else:
-            biases = (self._found.take(f"{stored}.bias", shape[:1]),) if biased else ()
-            self.linears[name] = Projection((matrix.quantized(self._formats[1 + (name == "lm_head")]),), biases)
+            self.linears[name] = Projection((matrix.quantized(self._formats[1 + (name == "lm_head")]),))
 
     def _take_modules(self) -> None:
         model, found = self.skeleton.model, self._found

@@ -1,0 +1,55 @@
+"""Times work on the GPU, and keeps a machine's figures beside its compiled kernels."""
+
+import contextlib
+import hashlib
+import logging
+import statistics
+from collections.abc import Callable
+
+import torch
+
+from cpu_kernels import jit
+
+log = logging.getLogger(__name__)
+
+
+def remembered(key: object, measure: Callable[[], float], again: bool = False) -> float:
+    path = jit.cache_folder() / f"rate-{hashlib.sha256(repr(key).encode()).hexdigest()[:16]}"
+    with contextlib.suppress(OSError, ValueError):
+        if not again and 0 < (figure := float(path.read_text())) < float("inf"):
+            return figure
+    log.info("Measuring this machine; later runs reuse the result")
+    figure = float(measure())
+    with contextlib.suppress(OSError):  # a cache that cannot be written only costs time
+        path.parent.mkdir(parents=True, exist_ok=True)
+        path.write_text(repr(figure))
+    return figure
+
+
+def graph_seconds(*calls: Callable[[], object]) -> float:
+    graph, times = torch.cuda.CUDAGraph(), []
+    for call in calls:
+        call()
+    with torch.cuda.graph(graph, capture_error_mode="thread_local"):
+        for call in calls * 4:
+            call()
+    for _ in range(7):
+        start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
+        start.record()
+        graph.replay()
+        end.record()
+        end.synchronize()
+        times.append(start.elapsed_time(end) / 4e3)
+    return statistics.median(times)
+
+
+def cold_seconds(call: Callable[[], object]) -> float:
+    """With the L2 cache refilled by a read of other memory before each call."""
+    other = torch.zeros(32 << 20, device="cuda")
+    return graph_seconds(other.max, call) - graph_seconds(other.max)
+
+
+def gpu_read() -> float:
+    """Bytes a second."""
+    memory = torch.ones(min(1 << 30, torch.cuda.mem_get_info()[0] // 8), device="cuda")
+    return memory.nbytes / graph_seconds(memory.sum)
