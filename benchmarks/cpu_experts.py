@@ -52,8 +52,11 @@ def time_peer(arguments: argparse.Namespace, name: str, layers: int) -> list[flo
     """In a process of its own, since its workers never stop spinning."""
     tokens = ",".join(map(str, arguments.tokens))
     command = [sys.executable, "-m", "benchmarks.peers.kt_kernel_layer", arguments.shape, name, tokens]
-    lines = subprocess.check_output([*command, str(arguments.threads), str(layers)], text=True).splitlines()
-    return [float(line.split()[1]) for line in lines if line.startswith("seconds ")]
+    done = subprocess.run([*command, str(arguments.threads), str(layers)], text=True, capture_output=True)
+    if done.returncode:
+        print(f"kt-kernel gave no result for {name}: status {done.returncode}, {done.stderr.strip()[-200:]!r}")
+        return []
+    return [float(line.split()[1]) for line in done.stdout.splitlines() if line.startswith("seconds ")]
 
 
 def main() -> None:

@@ -1,7 +1,8 @@
 """Times one layer's GPU experts against a plain read of GPU memory, and against peers.
 
 Picks are sorted beforehand for all. Our time includes the activation, and a peer's does not.
-Targets: 80% of the read where a call reads 100 MB or more at up to 16 rows an expert; level with the fastest peer.
+Targets: 80% of the read where a call reads 100 MB or more at up to 16 rows an expert; level with the fastest peer;
+FP8 and int8 at 1.4 times the speed of bf16 at 4,096 tokens.
 """
 
 import argparse
@@ -10,9 +11,9 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
-from benchmarks.layers import FORMATS, SHAPES, Shape, numbers, random_expert, uniform_routing
-from benchmarks.peers.gpu_matmuls import PEERS, Peer
-from cpu_kernels.layout import ExpertLayout, Format
+from benchmarks.layers import FORMATS, SHAPES, Shape, numbers, random_expert, random_matrices, uniform_routing
+from benchmarks.peers.gpu_matmuls import PEERS, Peer, has
+from cpu_kernels.layout import Format
 from gpu_kernels import matmul, routing
 from hybrid_moe.moe.timing import cold_seconds, gpu_read
 
@@ -39,7 +40,7 @@ def compare(shape: Shape, form: Format, lengths: list[int], peers: list[str], li
             out = (call := prepare(x, ids))()
             assert out.isfinite().all() and out.any(), name
             seconds[name] = cold_seconds(call)
-        own, nbytes = seconds["ours"], len(ids.unique()) * ExpertLayout(shape.hidden, shape.inner, form, form).nbytes
+        own, nbytes = seconds["ours"], len(ids.unique()) * random_matrices(shape, form).layout.nbytes
         print(
             f"{tokens:6} tokens {own * 1e6:8.1f} us {nbytes / 1e6:6.0f} MB {nbytes / own / limit:5.0%} of the read"
             f" {shape.operations(tokens) / own / 1e12:4.0f} TFLOP/s",
@@ -56,7 +57,7 @@ def main() -> None:
     arguments, limit = parser.parse_args(), gpu_read()
     for shape in arguments.shapes.split(","):
         for name in arguments.formats.split(","):
-            peers = [peer for peer in arguments.peers.split(",") if (peer == "torch") == (name == "bf16")]
+            peers = [peer for peer in arguments.peers.split(",") if peer and has(peer, FORMATS[name])]
             print(f"{shape} {name} on {torch.cuda.get_device_name()}; plain read {limit / 1e9:.0f} GB/s")
             compare(SHAPES[shape], FORMATS[name], arguments.tokens, peers, limit)
 

@@ -5,12 +5,12 @@ from concurrent.futures import ThreadPoolExecutor
 from typing import NamedTuple
 
 import numpy as np
+import torch
 
 from cpu_kernels.experts import Experts
-from cpu_kernels.layout import ExpertLayout, Format
-from hybrid_moe.checkpoint.matrix import Expert
-from hybrid_moe.checkpoint.synthetic import SyntheticInventory
-from hybrid_moe.shapes import quantization_config
+from cpu_kernels.layout import ExpertLayout, Format, Layout
+from hybrid_moe.checkpoint.matrix import Expert, Matrix, float_matrix, scale_type
+from hybrid_moe.checkpoint.shards import in_memory
 
 
 class Shape(NamedTuple):
@@ -37,14 +37,40 @@ FORMATS = {
     "int4-channel": Format("int4"),
     "int8-g128": Format("int8", 128),
     "int8-channel": Format("int8"),
+    "awq": Format("int4", 128, "float16", zeros=True),
+    "act-order": Format("int4", 128, ordered=True),
+    "w4a8-int8": Format("int4", 128, activations="int8"),
+    "w8a8-int8": Format("int8", activations="int8"),
+    "fp8-channel": Format("fp8", 0, "float32", activations="fp8"),
+    "fp8-block": Format("fp8", 128, "float32", activations="fp8"),
+    "mxfp8": Format("fp8", 32, "e8m0"),
+    "mxfp4": Format("fp4", 32, "e8m0"),
+    "nvfp4": Format("fp4", 16, "e4m3"),
     "bf16": Format("bfloat16"),
 }
 
 
+def _random_matrix(form: Format, outputs: int, inputs: int) -> Matrix:
+    rng, layout = torch.Generator().manual_seed(inputs), Layout(form, outputs, inputs)
+    if not form.quantized:
+        return float_matrix(in_memory(0.02 * torch.randn(outputs, inputs, generator=rng).bfloat16()))
+    codes = torch.randint(256, (outputs, inputs * form.bits // 8), generator=rng, dtype=torch.uint8)
+    if form.element == "fp8":
+        codes = (64 * torch.randn(outputs, inputs, generator=rng)).to(torch.float8_e4m3fn)
+    step, grid = 2.0 ** -(form.bits + 4), (outputs, layout.groups)
+    parts = {
+        "scales": torch.full(grid, 1.0 if form.factored else step).to(scale_type(form)),
+        "zeros": torch.full(grid, 2 ** (form.bits - 1), dtype=torch.uint8) if form.zeros else None,
+        "factors": torch.full((outputs,), step) if form.factored else None,
+        "order": torch.randperm(inputs, generator=rng).int() if form.ordered else None,
+    }
+    entries = {name: None if part is None else in_memory(part) for name, part in parts.items()}
+    return Matrix(layout, in_memory(codes), kept=form, **entries)
+
+
 def random_matrices(shape: Shape, form: Format) -> Expert:
-    found = SyntheticInventory(quantization_config(form.bits, form.group) if form.quantized else None)
-    gate, up = (found.matrix(name, shape.inner, shape.hidden) for name in ("gate_proj", "up_proj"))
-    return Expert(gate, up, found.matrix("down_proj", shape.hidden, shape.inner))
+    up = _random_matrix(form, shape.inner, shape.hidden)
+    return Expert(up, up, _random_matrix(form, shape.hidden, shape.inner))
 
 
 def random_expert(shape: Shape, form: Format) -> tuple[ExpertLayout, np.ndarray]:

@@ -89,6 +89,17 @@ class _Tile:
                 x = self.e.splat(self.e.read(F32, rows[row], 4 * index), self.lanes)
                 totals[row, column] = self.e.madd(weights[column], x, total)
 
+    def _paired_products(self, block: Value, rows: list[Value], totals: _Sums) -> None:
+        e, reader = self.e, self.reader
+        halves = {key: [total, total] for key, total in totals.items()}
+        for index, column in itertools.product(range(0, BLOCK, 2), self.columns):
+            weights = reader.pairs(block, index, column)
+            for row, at in enumerate(rows):
+                x = e.bitcast(e.splat(e.read(I64, at, 4 * index), self.lanes // 2), reader.floats)
+                halves[row, column] = [e.madd(w, x, s) for w, s in zip(weights, halves[row, column], strict=True)]
+        for key, (low, high) in halves.items():
+            totals[key] = e.fadd(*(e.shuffle(low, high, range(odd, 2 * self.lanes, 2)) for odd in range(2)))
+
     def add_float32(self, block: Value, rows: list[Value]) -> None:
         e, reader, size = self.e, self.reader, BLOCK // self.reader.form.parts
         if not reader.form.quantized:
@@ -98,7 +109,10 @@ class _Tile:
             return
         for part, groups in enumerate(reader.next_groups(self.columns)):
             totals, zeros = dict.fromkeys(self.sums, reader.floats(0.0)), {c: group.zero for c, group in groups.items()}
-            self._products(block, rows, range(part * size, (part + 1) * size), zeros, totals)
+            if reader.form.element == "fp8" and reader.isa.x86 and 2 * len(totals) <= self.lanes:
+                self._paired_products(block, rows, totals)
+            else:
+                self._products(block, rows, range(part * size, (part + 1) * size), zeros, totals)
             for (row, column), slot in self.sums.items():
                 scale = e.fmul(groups[column].scale, reader.floats(reader.unit))
                 e.store(e.madd(totals[row, column], scale, e.load(slot)), slot)

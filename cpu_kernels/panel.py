@@ -2,7 +2,9 @@
 
 from typing import NamedTuple
 
-from cpu_kernels.emit import F16, F32, I8, I16, I32, I64, Emitter, Value, Vec
+from llvmlite import ir
+
+from cpu_kernels.emit import F16, F32, I8, I16, I32, I64, VOID, Emitter, Value, Vec
 from cpu_kernels.isa import Isa
 from cpu_kernels.layout import BLOCK, FP4, PANEL, Format
 
@@ -26,7 +28,7 @@ class PanelReader:
         groups = e.udiv(e.add(blocks, e.sub(group_blocks, I64(1))), group_blocks)
         self.words = e.index(panel, e.ceil_div(e.mul(groups, I64(self._step)), 64), 64)
         self.nbytes = e.sub(e.index(self.words, blocks, self.block_bytes), panel)
-        self._scales, self._left = e.variable(panel), e.variable(group_blocks)
+        self._scales, self._left, self._buffer = e.variable(panel), e.variable(group_blocks), e.buffer(64)
         # Small floats are read as float16, whose exponent has another bias.
         self.unit = 2.0 ** (16 - 2 ** (form.exponent_bits - 1)) if form.quantized and not form.integer else 1.0
 
@@ -81,10 +83,24 @@ class PanelReader:
             return e.invoke("llvm.x86.avx512.permvar.sf.512", self.floats, self.floats(table), shifted)
         if form.integer:
             return e.fsub(e.sitofp(e.and_(shifted, ints(2**form.bits - 1)), self.floats), zero)
-        shorts, gap = Vec(I16, 2 * ints.count), 5 - form.exponent_bits
-        top = e.shl(e.bitcast(words, shorts), shorts(16 - form.bits - bit % 16))
-        both = e.and_(e.ashr(top, shorts(gap)), shorts((2 ** (form.bits - 1) - 1 << 16 - form.bits - gap) - 0x8000))
-        return self._from_fp16(e.shuffle(both, both, range(bit // 16, shorts.count, 2)))
+        both = self._small_floats(words, bit % 16)
+        return self._from_fp16(e.shuffle(both, both, range(bit // 16, both.type.count, 2)))
+
+    def _small_floats(self, words: Value, bit: int) -> Value:
+        """The codes at this bit of both halves of each word, as float16."""
+        e, bits, shorts, gap = self.e, self.form.bits, Vec(I16, 2 * self.isa.lanes), 5 - self.form.exponent_bits
+        top = e.shl(e.bitcast(words, shorts), shorts(16 - bits - bit))
+        return e.and_(e.ashr(top, shorts(gap)), shorts((2 ** (bits - 1) - 1 << 16 - bits - gap) - 0x8000))
+
+    def pairs(self, block: Value, index: int, column: int) -> list[Value]:
+        """On x86, fp8 weights of inputs `index` and `index + 1` in turn: for half of the outputs, then for the others.
+
+        They pass through memory, from where a conversion needs no shuffle.
+        """
+        e, (word, bit) = self.e, self.form.position(index)
+        e.write(self._small_floats(self.word(block, word, column), bit), self._buffer)
+        e.asm(ir.FunctionType(VOID, [I64]), "", "r,~{memory}", [self._buffer], side_effect=True)  # keeps the store
+        return [self._from_fp16(e.read(Vec(I16, self.isa.lanes), self._buffer, 2 * self.isa.lanes * i)) for i in range(2)]
 
     def _from_fp16(self, halves: Value) -> Value:
         e, ints = self.e, self.ints

@@ -70,12 +70,12 @@ def _fetch(
     CHAINED: tl.constexpr,
 ) -> None:  # fmt: skip
     run = runs + 4 * tl.program_id(1)
-    address, stride, offset, length = tl.load(run), tl.load(run + 1), tl.load(run + 2), tl.load(run + 3)
+    address, stride, offset, length = tl.load(run), tl.load(run + 1), tl.load(run + 2) // 4, tl.load(run + 3) // 4
     rounds = tl.cdiv(length.to(tl.int32), WORDS)
     await_inputs(CHAINED)
     for index in range(tl.program_id(0), tl.load(jobs) * rounds, tl.num_programs(0)):
         expert, slot = tl.load(jobs + 1 + 2 * (index // rounds)), tl.load(jobs + 2 + 2 * (index // rounds))
-        source = tl.multiple_of((address + 4 * expert * stride).to(tl.pointer_type(tl.int32)), 16)
+        source = tl.multiple_of((address + expert * stride).to(tl.pointer_type(tl.int32)), 16)
         target = tl.multiple_of(slots + slot.to(tl.int64) * SLOT_WORDS + offset, 16)
         at = index % rounds * WORDS + tl.arange(0, WORDS)
         inside = at < length // 16 * 16
@@ -85,8 +85,8 @@ def _fetch(
 def fetch(jobs: Tensor, runs: Tensor, slots: Tensor) -> None:
     """Copy the experts in `jobs` into int32 slots [any, words].
 
-    runs  int64 [any, 4]: the address of expert 0's part, then in words the step to the next expert, the part's place in
-          a slot, and its length, which is a multiple of 16
+    runs  int64 [any, 4]: the address of expert 0's part, the step to the next expert, the part's place in a slot, and
+          its length. All are multiples of 64 bytes
     """
     grid = target(slots.device).processors // 2, len(runs)
     _fetch[grid](jobs, runs, slots, slots.shape[1], _WORDS, num_warps=8, **chain(slots.device))

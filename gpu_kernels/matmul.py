@@ -149,6 +149,7 @@ def _matmul(
     LATE: tl.constexpr = GROUPED and FORM.group % BLOCK_K == 0 and (2 * ROWS <= BLOCK_K or x_scales is not None)
     EARLY: tl.constexpr = GROUPED and not LATE
     sums = tl.zeros((BLOCK_N, ROWS), tl.int32 if tl.int8 == TYPE and not LATE else tl.float32)
+    unit = tl.full((BLOCK_N,), 1.0, tl.float32)
     if LATE:  # one round early, since Triton pipelines only the loads that feed a dot
         upcoming = panels.raw_scales(starts, places, 0, FORM, False)
     for k in range(0, K, BLOCK_K):
@@ -165,12 +166,16 @@ def _matmul(
                 gates, tl.dot(weights, values), tl.dot(weights, tl.load(x + K + k, mask=wanted, other=0.0))
             )
             sums += found * panels.scales(scale, FORM)[:, None] if LATE else found
+        elif LATE and tl.float8e4nv == TYPE:  # the sums are kept in units of the last scale
+            latest = panels.scales(scale, FORM)
+            latest = tl.where(tl.abs(latest) < 1e-20, 1e-20, latest)
+            sums, unit = _dot(weights, values, sums * (unit / latest)[:, None], NATIVE), latest
         elif LATE:
             sums += tl.dot(weights, values).to(tl.float32) * panels.scales(scale, FORM)[:, None]
         else:
             sums = _dot(weights, values, sums, NATIVE)
 
-    result = sums.to(tl.float32)
+    result = sums.to(tl.float32) * unit[:, None]
     if FORM.quantized and not GROUPED:
         result *= panels.scales(panels.raw_scales(starts, places, 0, FORM, False), FORM)[:, None]
     if x_scales is not None:
@@ -190,13 +195,15 @@ def choose_tiles(layout: Any, rows: float, shared_bytes: int, width: int = 2) ->
     """For `rows` rows an expert on average, of `width` bytes a value. Few heights, since each one is compiled."""
     form = layout.format
     if rows <= 10:
-        tiles = Tiles(16, 64, 128, 4, 3)
+        tiles = Tiles(16, 128 if form.bits == 4 else 64, 128, 4, 3)
     elif rows <= 24:
         tiles = Tiles(32, 128, 128, 4, 3)
+    elif width == 1:  # integer sums take their groups' scales in a second set of registers
+        tiles = Tiles(64 if rows <= 96 else 128, 64 if form.group and form.activations == "int8" else 128, 128, 4, 3)
     elif rows <= 96:
-        tiles = Tiles(64, 128, 128 // width, 4, 4 if form.quantized and width > 1 else 3)
+        tiles = Tiles(64, 128, 64, 4, 4 if form.quantized else 3)
     else:
-        tiles = Tiles(128, 128, 128 // width, 8, 4 if form.quantized and width > 1 else 3)
+        tiles = Tiles(128, 128, 64, 8, 4 if form.quantized else 3)
     size, row_bytes = tiles.inputs, width * tiles.rows * (1 + form.ordered)
     while size > 32 and (
         layout.blocks * 32 % size

@@ -54,7 +54,9 @@ def _quantized(rng, layout):
         return each.double().repeat_interleave(form.group or layout.inputs, dim=1)[:, : layout.inputs]
 
     codes, half = torch.randint(2**form.bits, shape, generator=rng, dtype=torch.uint8), 2 ** (form.bits - 1)
-    zeros = torch.randint(2 * half, grid, generator=rng, dtype=torch.uint8) if form.zeros else None
+    zeros = torch.randint(3 * half // 4, 5 * half // 4 + 1, grid, generator=rng).byte() if form.zeros else None
+    if form.zeros:  # real ones centre the weights, but for a few
+        zeros[1], zeros[2] = 0, 2 * half - 1
     if form.element == "fp8":
         codes[codes % 128 == 127] = 1
         codes[0] &= 0x87  # a row of denormals

@@ -99,10 +99,11 @@ def humming(shape: Shape, form: Format) -> Peer:
 
     layers = []
     for n, k in _sizes(shape):
-        settings = {"dtype": f"uint{form.bits}", "group_size": form.group}
+        settings = {"dtype": "float8e4m3" if form.element == "fp8" else f"uint{form.bits}", "group_size": form.group}
+        inputs = {"dtype": form.activations.replace("fp8", "float8e4m3")} if form.activations else None
         with torch.device("cuda"):
-            layer = HummingLayer(n, k, settings, num_experts=shape.experts, torch_dtype=torch.bfloat16)
-        layer.weight.copy_(_bits(*layer.weight.shape))
+            layer = HummingLayer(n, k, settings, inputs, num_experts=shape.experts, torch_dtype=torch.bfloat16)
+        layer.weight.copy_(_bits(*layer.weight.shape) & (-1 if form.integer else ~0x40404040))
         layer.weight_scale.uniform_(0, 1 / 256)
         layer.transform()
         layers.append(layer)
@@ -124,15 +125,34 @@ def humming(shape: Shape, form: Format) -> Peer:
 
 
 def grouped_mm(shape: Shape, form: Format) -> Peer:
-    """For bfloat16. It takes rows that are already gathered."""
-    weights = [torch.randn(shape.experts, n, k, dtype=torch.bfloat16, device="cuda").mT for n, k in _sizes(shape)]
+    """For bfloat16, and FP8 by channel. It takes rows that are already gathered, and rounded."""
+    kind = torch.float8_e4m3fn if form.quantized else torch.bfloat16
+    weights = [
+        torch.randn(shape.experts, n, k, dtype=torch.bfloat16, device="cuda").to(kind).mT for n, k in _sizes(shape)
+    ]
 
     def prepare(x: Tensor, ids: Tensor) -> Callable[[], Tensor]:
         ends = torch.bincount(ids.flatten(), minlength=shape.experts).cumsum(0).int()
-        inputs = x[ids.flatten().argsort() // shape.top_k], _inner(shape, ids)
-        return lambda: [torch._grouped_mm(rows, w, ends) for rows, w in zip(inputs, weights, strict=True)][1]
+        inputs = x[ids.flatten().argsort() // shape.top_k].to(kind), _inner(shape, ids).to(kind)
+        scales = [(torch.ones(ids.numel()).cuda(), torch.ones(shape.experts, w.shape[2]).cuda()) for w in weights]
+
+        def run(side: int) -> Tensor:
+            if form.quantized:
+                return torch._scaled_grouped_mm(inputs[side], weights[side], *scales[side], ends, out_dtype=x.dtype)
+            return torch._grouped_mm(inputs[side], weights[side], ends)
+
+        return lambda: (run(0), run(1))[1]
 
     return prepare
+
+
+def has(peer: str, form: Format) -> bool:
+    if peer == "torch":
+        return form.element == "bfloat16" or (form.element == "fp8" and not form.group)
+    plain = not (form.zeros or form.ordered)
+    return plain and (
+        form.integer and not form.activations if peer == "marlin" else form.integer or bool(form.activations)
+    )
 
 
 PEERS = {"marlin": marlin, "humming": humming, "torch": grouped_mm}

@@ -142,13 +142,12 @@ class ExpertCache:
         return self.link.stream.record_event() if self.link.stream else None
 
     def _copy(self, experts: np.ndarray, slots: np.ndarray) -> None:
-        with self.link.copying():
-            for first in range(0, len(experts), _GROUP):
-                group = experts[first:][:_GROUP], slots[first:][:_GROUP]
-                for expert, slot in zip(*(part.tolist() for part in group), strict=True):
-                    row, own = divmod(expert, self._count)
-                    self.link.copy(self.slots[slot : slot + 1], self._by_row[row], [own])
-                self._under_way.append(_Copies(*group, self._mark()))
+        for first in range(0, len(experts), _GROUP):
+            group = experts[first:][:_GROUP], slots[first:][:_GROUP]
+            for expert, slot in zip(*(part.tolist() for part in group), strict=True):
+                row, own = divmod(expert, self._count)
+                self.link.copy(self.slots[slot], self._by_row[row], [own])
+            self._under_way.append(_Copies(*group, self._mark()))
 
     def proceed(self) -> None:
         """Once a pass is launched: start the copies that it made room for, and think about the next one."""

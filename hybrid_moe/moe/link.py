@@ -1,7 +1,7 @@
 """The way from RAM to the GPU: page-locks experts, copies them in the background, and times that beside the CPU."""
 
-import contextlib
 import ctypes
+import functools
 import itertools
 import logging
 import weakref
@@ -12,6 +12,7 @@ import torch
 from torch import Tensor
 
 from cpu_kernels.pool import Job
+from hybrid_moe.errors import HybridMoeError
 from hybrid_moe.moe.split import Split
 from hybrid_moe.placement.streaming import Costs
 
@@ -21,13 +22,30 @@ _SAMPLE_ROWS, _SAMPLE_BYTES = (1, 4, 16, 32, 128), 96 << 20
 _MAPPED = 2  # CU_MEMHOSTREGISTER_DEVICEMAP
 
 
+@functools.cache
+def _driver() -> ctypes.CDLL:
+    driver = ctypes.CDLL("libcuda.so.1")
+    driver.cuMemcpyHtoDAsync_v2.argtypes = [ctypes.c_uint64] * 4
+    return driver
+
+
+def runs(layer: Split, addresses: Sequence[int]) -> list[tuple[int, int, int, int]]:
+    """For each part of an expert: the first one's address, the step to the next, its place in a slot, its length."""
+    return [
+        (address + part.start, memory.shape[1], whole.start, part.stop - part.start)
+        for (memory, parts), address in zip(layer.cpu.slices, addresses, strict=True)
+        for whole, part in parts
+        if part.stop > part.start
+    ]
+
+
 def pin(owner: object, regions: Sequence[np.ndarray]) -> list[int] | None:
     """Keep regions page-locked while `owner` lives. Their addresses for the GPU, or None if the system refuses any.
 
     Torch's pinned allocator would round sizes up to a power of two. This calls the driver, since a refusal from the
     runtime would surface again as the error of the next kernel.
     """
-    driver, addresses = ctypes.CDLL("libcuda.so.1"), []
+    driver, addresses = _driver(), []
     torch.cuda.synchronize()  # also makes the context current in this thread
     for region in regions:
         address, mapped = ctypes.c_void_p(region.ctypes.data), ctypes.c_uint64()
@@ -51,7 +69,7 @@ class Link:
 
     def __init__(self, device: torch.device, layers: Sequence[Split]) -> None:
         self.stream = torch.cuda.Stream(device) if device.type == "cuda" else None
-        self._sources = {layer: [(torch.from_numpy(m), runs) for m, runs in layer.cpu.slices] for layer in layers}
+        self._runs = {layer: runs(layer, [memory.ctypes.data for memory, _ in layer.cpu.slices]) for layer in layers}
         self.addresses: dict[Split, list[int]] = {}  # of the slices of each layer that the GPU can read
         for layer in layers:
             regions = [memory for memory, _ in layer.cpu.slices]
@@ -65,24 +83,28 @@ class Link:
                 break
             self.addresses[layer] = found
 
-    def copying(self) -> contextlib.AbstractContextManager[object]:
-        return torch.cuda.stream(self.stream) if self.stream else contextlib.nullcontext()
+    def _move(self, target: int, source: int, nbytes: int) -> None:
+        """Through the driver: slicing tensors for each copy would take half as long as the copy does."""
+        if self.stream is None:
+            ctypes.memmove(target, source, nbytes)
+        elif status := _driver().cuMemcpyHtoDAsync_v2(target, source, nbytes, self.stream.cuda_stream):
+            raise HybridMoeError(f"Copying an expert to the GPU failed with CUDA error {status}. Load the model again.")
 
     def copy(self, slots: Tensor, layer: Split, experts: Sequence[int] | np.ndarray) -> None:
-        """Start copying experts into neighbouring slots, within `copying`."""
-        sources, homes = self._sources[layer], layer.cpu.homes[experts].tolist()
+        """Start copying experts into neighbouring slots, on `stream`."""
+        homes, (target, size) = layer.cpu.homes[experts].tolist(), (slots.data_ptr(), layer.layout.nbytes)
         # Whole experts that are neighbours in RAM go as one copy.
-        breaks = [i for i in range(1, len(homes)) if homes[i] != homes[i - 1] + 1 or len(sources) > 1]
+        breaks = [i for i in range(1, len(homes)) if homes[i] != homes[i - 1] + 1 or len(layer.cpu.slices) > 1]
         for first, end in itertools.pairwise([0, *breaks, len(homes)]):
-            for memory, runs in sources:
-                for whole, part in runs:
-                    slots[first:end, whole].copy_(memory[homes[first] : homes[end - 1] + 1, part], non_blocking=True)
+            for address, stride, offset, length in self._runs[layer]:
+                self._move(target + first * size + offset, address + homes[first] * stride, (end - first) * length)
 
     def calibrate(self, layers: Sequence[Split], targets: Sequence[Tensor]) -> Costs:
         """Time both sides at once, each sample on another layer, so that its weights come from RAM.
 
         `targets` is GPU memory to copy into, in parts that each hold at least one expert.
         """
+        torch.cuda.synchronize()
         turns, pool, cpu, link = itertools.cycle(layers), layers[0].cpu.pool, [], []
         start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
         noise = np.random.default_rng(0).standard_normal((_SAMPLE_ROWS[-1], layers[0].layout.hidden), np.float32)
@@ -93,14 +115,13 @@ class Link:
             job = Job(layer.cpu.stages(noise[:rows], ids, weights, noise[:rows].copy()))
             sent = other.on_cpu[: len(targets[0]) // other.layout.nbytes]
             pool.wake()
-            with self.copying():
-                start.record()
-                for target in targets:
-                    if beside:
-                        self.copy(target[: len(sent) * other.layout.nbytes].view(len(sent), -1), other, sent)
-                    if target is targets[0]:
-                        pool.submit(job)
-                end.record()
+            start.record(self.stream)
+            for target in targets:
+                if beside:
+                    self.copy(target, other, sent)
+                if target is targets[0]:
+                    pool.submit(job)
+            end.record(self.stream)
             pool.sync()
             end.synchronize()
             link += [start.elapsed_time(end) / 1e3 / (len(targets) * len(sent) * other.layout.nbytes)] * beside

@@ -6,15 +6,8 @@ from torch import Tensor
 from gpu_kernels import cache as kernels
 from gpu_kernels import handoff
 from hybrid_moe.moe.cache import NOTED_TOKENS, ExpertCache
+from hybrid_moe.moe.link import runs
 from hybrid_moe.moe.split import Split
-
-
-def _runs(layer: Split, addresses: list[int]) -> list[tuple[int, int, int, int]]:
-    return [
-        (address + part.start, memory.shape[1] // 4, whole.start // 4, (part.stop - part.start) // 4)
-        for (memory, runs), address in zip(layer.cpu.slices, addresses, strict=True)
-        for whole, part in runs
-    ]
 
 
 class Misses:
@@ -23,7 +16,7 @@ class Misses:
         self._ledgers = kernels.Ledger(*cache.ledger), kernels.Ledger(*cache.mirror)
         self._jobs = torch.zeros(2 * len(cache.quotas), dtype=torch.int32, device=device)
         self._runs = {
-            layer: torch.tensor(_runs(layer, cache.link.addresses[layer]), device=device)
+            layer: torch.tensor(runs(layer, cache.link.addresses[layer]), device=device)
             for layer in cache.rows
             if layer in cache.link.addresses
         }

@@ -61,10 +61,9 @@ class Streamer:
 
     def _fill(self, group: _Group, layer: Split, experts: np.ndarray) -> None:
         """Start copying experts into a group, after its last reader."""
-        with self._link.copying():
-            group.used.wait()
-            self._link.copy(group.slots(layer, len(experts)), layer, experts)
-            group.filled.record()
+        group.used.wait(self._link.stream)
+        self._link.copy(group.memory, layer, experts)
+        group.filled.record(self._link.stream)
 
     def _batches(self, layer: Split, experts: np.ndarray) -> list[_Batch]:
         return [(layer, experts[first : first + self._size]) for first in range(0, len(experts), self._size)]

@@ -37,6 +37,6 @@ def test_a_nan_still_routes_to_real_experts(device, dtype):
 @pytest.mark.parametrize("picks", [1, 700, 9000])
 def test_sort_is_stable_and_leaves_out_masked_picks(device, picks):
     ids = torch.randint(-1, 7, (picks,), generator=torch.Generator().manual_seed(picks)).int().to(device)
-    order, counts = routing.sort(ids, 7)
+    order, counts, _ = routing.sort(ids, 7)
     assert counts.tolist() == torch.bincount(ids + 1, minlength=8)[1:].tolist()
     assert order[: counts.sum()].tolist() == ids.argsort(stable=True)[(ids < 0).sum() :].tolist()

@@ -57,8 +57,9 @@ def test_ten_thousand_steps_never_read_a_half_copied_expert(tiny, monkeypatch, s
     real = cache.link.copy
 
     def slowly(slots, *others):
-        slots.fill_(255)
-        torch.cuda._sleep(100_000)
+        with torch.cuda.stream(cache.link.stream):
+            slots.fill_(255)
+            torch.cuda._sleep(100_000)
         real(slots, *others)
 
     cache.link.copy, known = slowly, ~expected.isnan().any(1)

@@ -1,6 +1,5 @@
 """Without a GPU, copies happen at once and kernels run in the interpreter, which still tests all the bookkeeping."""
 
-import contextlib
 from unittest import mock
 
 import pytest
@@ -30,9 +29,10 @@ def load(folder, monkeypatch, link, pinned=2, **settings):
     backend, layers = decoder.backend, [layer.experts for layer in decoder.layers]
     if not gpu:
         monkeypatch.setattr(torch.cuda, "Stream", mock.Mock())
-        monkeypatch.setattr(torch.cuda, "stream", contextlib.nullcontext)
+        monkeypatch.setattr(torch.cuda, "synchronize", mock.Mock())
         monkeypatch.setattr(torch.cuda, "Event", lambda **_: mock.Mock(elapsed_time=lambda _: 1.0))
         stand_in = links.Link(mock.Mock(type="cuda"), layers)
+        stand_in.stream = None
         backend.streamer = streaming.Streamer(backend.handoff, stand_in, layers)
     backend.streamer.costs = backend.streamer.staged_costs = Costs(LINKS[link], (1, 512), (1e-5, 1e-5), 1e-5)
     for layer in layers:
