@@ -14,6 +14,7 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 from benchmarks.accuracy import GRANITE
 from cpu_kernels.layout import Format, Layout
 from cpu_kernels.packing import quantize
+from cpu_kernels.routing import Routing
 from hybrid_moe.checkpoint.loading import load_all
 from hybrid_moe.checkpoint.matrix import Expert, Matrix
 from hybrid_moe.checkpoint.shards import in_memory
@@ -31,7 +32,7 @@ def record(path: Path, text: str) -> None:
     block = model.model.layers[LAYER].block_sparse_moe
     block.register_forward_pre_hook(lambda _, inputs: found.update(x=inputs[0][0].bfloat16()))
     model(torch.tensor([AutoTokenizer.from_pretrained(GRANITE).encode(text[: 20 * TOKENS])[:TOKENS]]))
-    found["ids"], found["weights"] = reference.route(found["x"].float() @ block.router.weight.T, 8, renormalize=True)
+    found["ids"], found["weights"] = reference.route(found["x"].float() @ block.router.weight.T, Routing(8))
     stacks = *block.experts.gate_up_proj.chunk(2, 1), block.experts.down_proj
     for name, stack in zip(("gate", "up", "down"), stacks, strict=True):
         codes, scales = quantize(stack.flatten(0, 1).numpy(), "float32", FORM)

@@ -1,7 +1,8 @@
 """Starts `hybrid-moe serve` with the arguments that are not listed here, and measures it as its clients see it.
 
 Targets: one stream within 5% of the engine alone; a repeated 8k prompt in under 100 ms; no pause of over a second
-beside a 32k prompt; under load, every valid request answered and flat memory; under 1% of a core when idle.
+beside a 32k prompt; 16 streams at 80% of the bandwidth bound; under load, every valid request answered and flat
+memory; under 1% of a core when idle.
 """
 
 import argparse
@@ -23,8 +24,8 @@ _MALFORMED = [b"{", b'{"prompt": 7}', b'{"prompt": "a", "n": 0}', b'{"prompt": [
 
 
 class Client:
-    def __init__(self, http: aiohttp.ClientSession) -> None:
-        self.http, self.rng = http, random.Random(0)
+    def __init__(self, http: aiohttp.ClientSession, may_stop: bool) -> None:
+        self.http, self.rng, self._bias = http, random.Random(0), dict.fromkeys(range(70, 90) if may_stop else (), 100)
 
     def prompt(self, tokens: int) -> list[int]:
         return [self.rng.randrange(100, 250) for _ in range(tokens)]
@@ -32,7 +33,7 @@ class Client:
     async def tokens(self, prompt: list[int], count: int) -> AsyncIterator[float]:
         """When each piece came. Biases keep the model from stopping."""
         body = {"prompt": prompt, "max_tokens": count, "stream": True, "temperature": 0}
-        body["logit_bias"] = dict.fromkeys(range(70, 90), 100)
+        body["logit_bias"] = self._bias
         async with self.http.post("/v1/completions", json=body, raise_for_status=True) as response:
             finish = None
             async for line in response.content:
@@ -88,7 +89,7 @@ class Client:
 
 async def measure(url: str, server: psutil.Process, arguments: argparse.Namespace) -> None:
     async with aiohttp.ClientSession(url, timeout=aiohttp.ClientTimeout()) as http:
-        client = Client(http)
+        client = Client(http, may_stop=not arguments.synthetic)
         for streams in (1, 4, 16):
             await client.speed(streams, 4)
             print(f"{streams} at once: {await client.speed(streams):.1f} tokens/s")
@@ -98,6 +99,8 @@ async def measure(url: str, server: psutil.Process, arguments: argparse.Namespac
         print(
             f"The longest pause beside a prompt of {arguments.long} tokens: {await client.pause(arguments.long):.2f} s"
         )
+        if not arguments.requests:
+            return
         await client.load(server, arguments.requests)
     time.sleep(1)
     print(f"Idle: {server.cpu_percent(10):.1f}% of a core")
@@ -108,11 +111,15 @@ def main() -> None:
     parser.add_argument("--repeated", default=8192, type=int)
     parser.add_argument("--long", default=32000, type=int)
     parser.add_argument("--requests", default=2000, type=int)
+    parser.add_argument("--synthetic", metavar="SHAPE", help="random int4 weights, all in RAM, in place of a model")
     arguments, flags = parser.parse_known_args()
-    program = [sys.executable, "-m", "hybrid_moe"]
-    alone = json.loads(subprocess.check_output([*program, "bench", *flags, "--json", "--prompt-tokens", ""]))
-    print(f"The engine alone: {1 / alone['decode'][0]['seconds']:.1f} tokens/s")
-    with subprocess.Popen([*program, "serve", *flags, "--port", "0"], stderr=subprocess.PIPE, text=True) as server:
+    command = [sys.executable, "-m", "benchmarks.synthetic_server", arguments.synthetic]
+    if not arguments.synthetic:
+        program = [sys.executable, "-m", "hybrid_moe"]
+        alone = json.loads(subprocess.check_output([*program, "bench", *flags, "--json", "--prompt-tokens", ""]))
+        print(f"The engine alone: {1 / alone['decode'][0]['seconds']:.1f} tokens/s")
+        command = [*program, "serve", *flags, "--port", "0"]
+    with subprocess.Popen(command, stderr=subprocess.PIPE, text=True) as server:
         try:
             url = next(found[1] for line in server.stderr or () if (found := re.search(r" at (http://.*)/v1", line)))
             asyncio.run(measure(url, psutil.Process(server.pid), arguments))

@@ -39,7 +39,7 @@ def gpu_spans(work: Callable[[], object]) -> list[Span]:
 
 def cpu_spans(runner: PagedRunner) -> list[Span]:
     """Each layer's latest job."""
-    shift, stats = time.time_ns() - time.monotonic_ns(), (layer.experts.cpu.stats[0] for layer in runner.decoder.layers)
+    shift, stats = time.time_ns() - time.monotonic_ns(), (split.cpu.stats[0] for split in runner.splits.values())
     return [Span((s["started"] + shift) / 1e3, (s["ended"] + shift) / 1e3, "CPU experts") for s in stats]
 
 

@@ -19,13 +19,17 @@ from cpu_kernels.pool import Pool, Stage
 from cpu_kernels.rows import rms_norm
 
 PAGE = 64
-MAX_ROWS = 256  # tokens of a span times the query heads of a key-value head
+MAX_ROWS = 256  # tokens of a span times the heads of a group
 _JOB, _job_at = record(
-    "qkv out cache rope q_norm k_norm positions sequences page_table spans "
-    "matrix heads kv_heads head_dim table_width window span_count",
+    "qkv out cache rope q_norm k_norm sinks positions sequences page_table spans "
+    "matrix heads kv_heads head_dim rotary group table_width window span_count",
     "scale epsilon",
 )
 _MASKED = -1e30
+
+
+def group_size(heads: int, kv_heads: int) -> int:
+    return max(size for size in range(1, 17) if heads // kv_heads % size == 0)
 
 
 def page_bytes(kv_heads: int, head_dim: int) -> int:
@@ -41,9 +45,9 @@ def _page(job: Any, token: int, index: int, head: int) -> int:
 @Kernel
 def _rotate_and_store(arguments: int, token: int, scratch: int) -> int:
     job = _job_at(arguments)
-    size, half, padded = job.head_dim, job.head_dim // 2, matrix_at(job.matrix).blocks * BLOCK
+    size, half, padded = job.head_dim, job.rotary // 2, matrix_at(job.matrix).blocks * BLOCK
     position = int32s(job.positions)[token]
-    row, turns = job.qkv + 4 * token * (job.heads + 2 * job.kv_heads) * size, floats(job.rope + 4 * position * size)
+    row, turns = job.qkv + 4 * token * (job.heads + 2 * job.kv_heads) * size, floats(job.rope + 8 * position * half)
     for head in range(job.heads + job.kv_heads):
         at = row + 4 * head * size
         if job.q_norm:
@@ -75,9 +79,9 @@ def _rotate_and_store(arguments: int, token: int, scratch: int) -> int:
 
 @Kernel
 def _attend(arguments: int, task: int, scratch: int) -> int:
-    """One span and one key-value head, page by page, with a running softmax."""
+    """One span and a group of heads that share a key-value head, page by page, with a running softmax."""
     job = _job_at(arguments)
-    matrix, size, group = matrix_at(job.matrix), job.head_dim, job.heads // job.kv_heads
+    matrix, size, group = matrix_at(job.matrix), job.head_dim, job.group
     head, span = task // job.span_count, task % job.span_count
     first, tokens = int32s(job.spans)[2 * span], int32s(job.spans)[2 * span + 1]
     rows, blocks, start = tokens * group, matrix.blocks, int32s(job.positions)[first]
@@ -102,9 +106,11 @@ def _attend(arguments: int, task: int, scratch: int) -> int:
         call3(matrix.encode, line, int64s(query_table)[row], blocks)
         floats(peaks)[row] = _MASKED / 2
         v.store(totals + 64 * row, v.splat(0.0))
+        if job.sinks:  # a score with no value
+            floats(peaks)[row], floats(totals + 64 * row)[0] = floats(job.sinks)[head * group + row % group], 1
 
     for index in range(max(0, start - job.window + 1) // PAGE, (start + tokens - 1) // PAGE + 1):
-        page, upper = _page(job, first, index, head), scores + 4 * PANEL * rows
+        page, upper = _page(job, first, index, head * group * job.kv_heads // job.heads), scores + 4 * PANEL * rows
         call6(matrix.dot, page, query_table, rows, scores, blocks, blocks)
         call6(matrix.dot, page + 2 * PANEL * padded, query_table, rows, upper, blocks, blocks)
         for row in range(rows):
@@ -146,20 +152,22 @@ def attention(
 
     qkv             [tokens, (heads + 2 * kv_heads) * head_dim]  float32, as is out [tokens, heads * head_dim]
     cache           [pages, page_bytes]    uint8, zeroed at first
-    rope            [positions, head_dim]  float32: cosines, then sines
-    q_norm, k_norm  [head_dim]             float32, optional
+    rope            [positions, rotary]    float32: cosines, then sines, for the start of each head
+    q_norm, k_norm  [head_dim]             float32, optional, as are sinks [heads]
     positions       [tokens]               int32, as are sequences [tokens] and page_table [sequences, pages]
     spans           [count, 2]             int32: first token and length of runs of neighbouring positions
 
     A token sees the last `window` positions, its own included.
     """
-    head_dim, spans = arrays["rope"].shape[1], len(arrays["spans"])
+    head_dim, spans, group = arrays["out"].shape[1] // heads, len(arrays["spans"]), group_size(heads, kv_heads)
     arguments = filled(
         _JOB,
         matrix=describe(Layout(Format("bfloat16"), PAGE, head_dim), pool.isa).ctypes.data,
         heads=heads,
         kv_heads=kv_heads,
         head_dim=head_dim,
+        rotary=arrays["rope"].shape[1],
+        group=group,
         table_width=arrays["page_table"].shape[1],
         window=window,
         span_count=spans,
@@ -169,5 +177,5 @@ def attention(
     )
     return [
         Stage(_rotate_and_store, arguments, len(arrays["qkv"]), arrays),
-        Stage(_attend, arguments, spans * kv_heads),
+        Stage(_attend, arguments, spans * heads // group),
     ]

@@ -14,6 +14,7 @@ from typing import Any
 
 import numpy as np
 
+from cpu_kernels import lora
 from cpu_kernels import vectors as v
 from cpu_kernels.activation import activate, activation_at, describe_activation
 from cpu_kernels.intrinsics import call3, clock, filled, floats, int32s, int64s, prefetch, record
@@ -46,11 +47,11 @@ _UNIT, _unit_at = record("place first rows tiled inner")
 _SLICE, _slice_at = record("first end origin stride")
 _JOB, _job_at = record(
     "input layer successor unit_count top_k tokens ids weights out "
-    "encoded tiled counts order units sources places inner results"
+    "encoded tiled counts order units sources places inner results owners shrunk activated"
 )
 _LAYER, _layer_at = record(
     "up down experts homes forecast stats picks up_slices down_slices down_panels down_tasks "
-    "activation orders orders_stride"
+    "activation orders updates tail_stride choices rank update_bytes"
 )
 _UNIT_BYTES, _SLICE_BYTES = _UNIT.itemsize, _SLICE.itemsize
 _COMBINE_COLUMNS = 512
@@ -93,7 +94,7 @@ def _plan(arguments: int, task: int, scratch: int) -> int:
     stats, up, down = _stats_at(layer.stats), matrix_at(layer.up), matrix_at(layer.down)
     stats.started = clock()
     tokens, ids, counts = int64s(job.tokens)[0], int32s(job.ids), int32s(job.counts)
-    units, position, inner, rows.encoded, rows.tiled = 0, 0, job.inner, 0, 0
+    units, position, inner, rows.encoded, rows.tiled, adapted = 0, 0, job.inner, 0, 0, False
     for turn in range(_order(job)):
         expert = int32s(job.order)[turn]
         count = counts[expert]
@@ -122,12 +123,19 @@ def _plan(arguments: int, task: int, scratch: int) -> int:
             if _home(layer, ids[pair]) >= 0:
                 int32s(job.places)[pair] = counts[ids[pair]]
                 int32s(job.sources)[counts[ids[pair]]] = token
+                if layer.rank:
+                    choice = int32s(layer.choices)[token]
+                    own = layer.updates + _home(layer, ids[pair]) * layer.tail_stride + 3 * choice * layer.update_bytes
+                    int64s(job.owners)[counts[ids[pair]]], adapted = own * (choice >= 0), adapted or choice >= 0
                 counts[ids[pair]] += 1
     job.unit_count = units
     following(scratch, 1).tasks = tokens if units and not layer.orders else 0
-    following(scratch, 2).tasks = units * up.panels
-    following(scratch, 3).tasks = units * layer.down_tasks
-    following(scratch, 4).tasks = tokens * ((down.outputs + _COMBINE_COLUMNS - 1) // _COMBINE_COLUMNS)
+    extra = int(layer.rank > 0)  # stages before each matmul
+    for stage in range(2, 2 + 4 * extra, 2):
+        following(scratch, stage).tasks = position * adapted
+    following(scratch, 2 + extra).tasks = units * up.panels
+    following(scratch, 3 + 2 * extra).tasks = units * layer.down_tasks
+    following(scratch, 4 + 2 * extra).tasks = tokens * ((down.outputs + _COMBINE_COLUMNS - 1) // _COMBINE_COLUMNS)
     return 0
 
 
@@ -176,6 +184,44 @@ def _foresee_successor(arguments: int, rank: int, scratch: int) -> int:
 
 
 @Kernel
+def _shrink_inputs(arguments: int, row: int, scratch: int) -> int:
+    job = _job_at(arguments)
+    layer, updates = _layer_at(job.layer), int64s(job.owners)[row]
+    hidden = matrix_at(layer.up).inputs
+    x = input_at(job.input).source + 4 * int32s(job.sources)[row] * hidden
+    for side in range(2 if updates else 0):
+        target = job.shrunk + 4 * (2 * row + side) * layer.rank
+        lora.shrink(updates + side * layer.update_bytes, layer.rank, x, hidden, scratch + RESULTS, target)
+    return 0
+
+
+@Kernel
+def _shrink_inner(arguments: int, row: int, scratch: int) -> int:
+    job = _job_at(arguments)
+    layer, updates = _layer_at(job.layer), int64s(job.owners)[row]
+    inner, target = matrix_at(layer.down).inputs, job.shrunk + 8 * row * layer.rank
+    if updates:
+        x = job.activated + 4 * row * lora.padded(inner)
+        lora.shrink(updates + 2 * layer.update_bytes, layer.rank, x, inner, scratch + RESULTS, target)
+    return 0
+
+
+@helper
+def _update(job: Any, unit: Any, side: int, panel: int, results: int) -> None:
+    """Add the rows' adapters to a panel of results of gate, up or down."""
+    layer = _layer_at(job.layer)
+    matrix = matrix_at(layer.down if side == 2 else layer.up)
+    for row in range(unit.first, unit.first + unit.rows * (layer.rank > 0)):
+        if int64s(job.owners)[row]:
+            update, shrunk = (
+                int64s(job.owners)[row] + side * layer.update_bytes,
+                job.shrunk + 4 * (2 * row + side % 2) * layer.rank,
+            )
+            target = results + 4 * PANEL * (row - unit.first)
+            lora.expand(update, layer.rank, shrunk, matrix.inputs, matrix.outputs, panel, target)
+
+
+@Kernel
 def _gate_and_up(arguments: int, task: int, scratch: int) -> int:
     """A panel of each gives one block of the down matrix's input, which is activated and encoded at once."""
     job = _job_at(arguments)
@@ -191,7 +237,7 @@ def _gate_and_up(arguments: int, task: int, scratch: int) -> int:
     )
     picks, kind = job.sources + 4 * unit.first, activation_at(layer.activation)
     if layer.orders:
-        orders = layer.orders + unit.place * layer.orders_stride
+        orders = layer.orders + unit.place * layer.tail_stride
         operand, second = gather_ordered(rows, orders, picks, count, tiled, index, scratch)
     else:
         operand = second = gather(rows, picks, count, tiled, index, scratch)
@@ -199,9 +245,15 @@ def _gate_and_up(arguments: int, task: int, scratch: int) -> int:
         prefetch(tile_address(unit.inner, down.blocks, row, block))
     multiply(up, panel, operand, count, tiled, scratch + RESULTS)
     multiply(up, panel + up.panel_bytes, second, count, tiled, scratch + SECOND_RESULTS)
+    _update(job, unit, 0, block, scratch + RESULTS)
+    _update(job, unit, 1, block, scratch + SECOND_RESULTS)
     for row in range(count):
         gates, ups = scratch + RESULTS + 4 * PANEL * row, scratch + SECOND_RESULTS + 4 * PANEL * row
         low, high = activate(kind, v.load(gates), v.load(ups)), activate(kind, v.load(gates + 64), v.load(ups + 64))
+        if layer.rank:
+            kept = job.activated + 4 * PANEL * ((unit.first + row) * down.blocks + block)
+            v.store(kept, low)
+            v.store(kept + 64, high)
         if tiled:
             target = tile_address(unit.inner, down.blocks, row, block)
             v.store_bf16(target, low)
@@ -229,6 +281,7 @@ def _down(arguments: int, task: int, scratch: int) -> int:
             int64s(operand)[row] = unit.inner + row * down.blocks * down.block_bytes
     for panel in range(first, min(first + layer.down_panels, down.panels)):
         multiply(down, weights + panel * down.panel_bytes, operand, count, tiled, scratch + RESULTS)
+        _update(job, unit, 2, panel, scratch + RESULTS)
         for row in range(count):
             source = scratch + RESULTS + 4 * PANEL * row
             target = job.results + 2 * PANEL * ((unit.first + row) * down.panels + panel)
@@ -286,6 +339,7 @@ class Experts:
         self.picks = np.zeros(count, np.int64)  # rows that each expert has served
         self.forecast = np.full(FORECAST, -1, np.int32)  # the ids that one token will probably pick: only a hint
         self._up, self._down = describe(layout.up, pool.isa), describe(layout.down, pool.isa, spiky=True)
+        self.choices = np.zeros(0, np.int32)  # each token's adapter or -1, if the layout has any
         self._activation = describe_activation(layout.activation)
         self._down_panels = max(1, TASK_BYTES // layout.down.panel_bytes)
         self._down_tasks = ceil_div(layout.down.panels, self._down_panels)
@@ -301,7 +355,7 @@ class Experts:
             up = slice(*(2 * panel * layout.up.panel_bytes for panel in ups))
             panels = (min(task * self._down_panels, layout.down.panels) for task in downs)
             down = slice(*(layout.down_offset + panel * layout.down.panel_bytes for panel in panels))
-            down = slice(down.start, layout.nbytes) if bounds[1] == ranks[-1] else down  # with the orders
+            down = slice(down.start, layout.nbytes) if bounds[1] == ranks[-1] else down  # with all that follows
             middle, size = up.stop - up.start, up.stop - up.start + down.stop - down.start
             memory = allocate(len(held) * size).reshape(len(held), size)
             if (node := pool.teams[index].node) is not None:
@@ -315,15 +369,17 @@ class Experts:
         arrays = {"up": self._up, "down": self._down, "homes": self.homes, "forecast": self.forecast}
         arrays |= {
             "stats": self.stats,
+            "choices": self.choices,
             "activation": self._activation,
             "picks": self.picks,
             "up_slices": self._tables[0],
             "down_slices": self._tables[1],
         }
         sizes = {"experts": len(self.homes), "down_panels": self._down_panels, "down_tasks": self._down_tasks}
-        if self.layout.up_format.ordered:
-            last, tail = self.slices[-1][0], 2 * self.layout.up.order_bytes
-            sizes |= {"orders": last.ctypes.data + last.shape[1] - tail, "orders_stride": last.shape[1]}
+        layout, last = self.layout, self.slices[-1][0]
+        origin = last.ctypes.data + last.shape[1] - layout.nbytes  # the last slice ends as a whole expert does
+        sizes |= {"orders": (origin + layout.order_offset) * layout.up_format.ordered, "tail_stride": last.shape[1]}
+        sizes |= {"updates": origin + layout.updates_offset, "rank": layout.rank, "update_bytes": layout.update_bytes}
         return filled(_LAYER, **sizes, **{name: array.ctypes.data for name, array in arrays.items()})
 
     def store(self, expert: int, packed: np.ndarray) -> None:
@@ -351,7 +407,9 @@ class Experts:
         """
         up, down, (capacity, top_k) = self.layout.up, self.layout.down, ids.shape
         tokens = np.array([capacity], np.int64) if tokens is None else tokens
-        pairs = capacity * top_k
+        pairs, adapted = capacity * top_k, self.layout.rank > 0
+        if adapted and len(self.choices) < capacity:
+            raise ValueError(f"{capacity} tokens need as many choices of adapter")
         units = min(pairs, len(self.homes) + pairs // 16)
         buffers, memory = self.pool.workspace.carve(
             encoded=capacity * up.blocks * int(self._up["block_bytes"][0]),
@@ -363,6 +421,9 @@ class Experts:
             places=4 * pairs,
             inner=(pairs + TILE_ROWS * units) * down.blocks * max(2 * BLOCK, int(self._down["block_bytes"][0])),
             results=pairs * down.panels * PANEL * 2,
+            owners=8 * pairs * adapted,
+            shrunk=8 * pairs * self.layout.rank,
+            activated=4 * pairs * down.blocks * BLOCK * adapted,
         )
         source = filled(INPUT, matrix=self._up.ctypes.data, source=x.ctypes.data)
         arrays = {
@@ -378,7 +439,9 @@ class Experts:
         return [
             Stage(_plan, job, 1, (self, successor, x, arrays, memory)),
             Stage(encode_row, source, 0),
+            *[Stage(_shrink_inputs, job, 0)] * adapted,
             Stage(_gate_and_up, job, 0, foresee=_foresee_down),
+            *[Stage(_shrink_inner, job, 0)] * adapted,
             Stage(_down, job, 0, foresee=_foresee_successor),
             Stage(_combine, job, 0),
             Stage(_finish, job, 1),

@@ -181,7 +181,8 @@ SWIGLU = Activation()
 class ExpertLayout:
     """One expert: gate and up panels in turn, so that a task reads a matching pair as one run, then down panels.
 
-    The orders of gate and of up come last. Down needs none: the outputs of gate and up are in its order.
+    The orders of gate and of up follow. Down needs none: the outputs of gate and up are in its order. Last come each
+    adapter's updates of gate, up and down, as cpu_kernels/lora.py lays them out.
     """
 
     hidden: int
@@ -190,6 +191,8 @@ class ExpertLayout:
     down_format: Format
     biased: bool = False
     activation: Activation = SWIGLU
+    adapters: int = 0
+    rank: int = 0
 
     @cached_property
     def up(self) -> Layout:
@@ -208,6 +211,14 @@ class ExpertLayout:
     def order_offset(self) -> int:
         return self.down_offset + self.down.nbytes
 
+    @property
+    def updates_offset(self) -> int:
+        return self.order_offset + 2 * self.up.order_bytes
+
+    @property
+    def update_bytes(self) -> int:
+        return 2 * self.rank * BLOCK * (self.up.blocks + self.down.blocks)
+
     @cached_property
     def nbytes(self) -> int:
-        return self.order_offset + 2 * self.up.order_bytes
+        return self.updates_offset + 3 * self.adapters * self.update_bytes

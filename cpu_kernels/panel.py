@@ -100,7 +100,9 @@ class PanelReader:
         e, (word, bit) = self.e, self.form.position(index)
         e.write(self._small_floats(self.word(block, word, column), bit), self._buffer)
         e.asm(ir.FunctionType(VOID, [I64]), "", "r,~{memory}", [self._buffer], side_effect=True)  # keeps the store
-        return [self._from_fp16(e.read(Vec(I16, self.isa.lanes), self._buffer, 2 * self.isa.lanes * i)) for i in range(2)]
+        return [
+            self._from_fp16(e.read(Vec(I16, self.isa.lanes), self._buffer, 2 * self.isa.lanes * i)) for i in range(2)
+        ]
 
     def _from_fp16(self, halves: Value) -> Value:
         e, ints = self.e, self.ints
@@ -108,7 +110,8 @@ class PanelReader:
             return e.fpext(e.bitcast(halves, Vec(F16, ints.count)), self.floats)
         # Move the fields into place and correct the exponent's bias. A conversion may need a library that is absent.
         moved = e.and_(e.shl(e.sext(halves, ints), ints(13)), ints(0x8FFFE000 - 2**32))
-        return e.fmul(e.bitcast(moved, self.floats), self.floats(2.0**112))
+        value = e.fmul(e.bitcast(moved, self.floats), self.floats(2.0**112))
+        return e.invoke(f"llvm.arithmetic.fence.v{ints.count}f32", self.floats, value)  # or other factors would join it
 
 
 class Prefetcher:

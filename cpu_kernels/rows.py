@@ -1,16 +1,16 @@
-"""The row-by-row steps of a decoder layer: the residual sum with its norm, and the choice of experts."""
+"""The row-by-row steps of a decoder layer: the residual sum, norms, gates and copies. All on float32."""
 
 import math
 
 import numpy as np
 
-from cpu_kernels.intrinsics import filled, floats, int32s, record
+from cpu_kernels import vectors as v
+from cpu_kernels.intrinsics import filled, floats, record
 from cpu_kernels.jit import Kernel, helper
 from cpu_kernels.pool import Stage
 
-_NORM, _norm_at = record("residual delta weight out width", "delta_scale epsilon")
-_ROUTE, _route_at = record("logits ids weights experts top_k renormalize")
-_COPY, _copy_at = record("source target width stride")
+_NORM, _norm_at = record("residual delta second weight out width", "delta_scale epsilon")
+_VIEWS, _views_at = record("source target count width source_row source_part target_row target_part flag", "epsilon")
 
 
 @helper
@@ -27,84 +27,80 @@ def rms_norm(source: int, weight: int, target: int, width: int, epsilon: float) 
 def _add_norm(arguments: int, row: int, scratch: int) -> int:
     job = _norm_at(arguments)
     offset, scale = 4 * row * job.width, job.delta_scale
-    if job.delta:
-        residual, delta = floats(job.residual + offset), floats(job.delta + offset)
-        for i in range(job.width):
+    for address in (job.delta, job.second):
+        residual, delta = floats(job.residual + offset), floats(address + offset)
+        for i in range(job.width if address else 0):
             residual[i] += scale * delta[i]
     rms_norm(job.residual + offset, job.weight, job.out + offset, job.width, job.epsilon)
     return 0
 
 
 def add_norm(
-    residual: np.ndarray,
-    delta: np.ndarray | None,
-    delta_scale: float,
-    weight: np.ndarray,
-    epsilon: float,
-    out: np.ndarray,
+    residual: np.ndarray, deltas: list[np.ndarray], scale: float, weight: np.ndarray, epsilon: float, out: np.ndarray
 ) -> Stage:
-    """residual += delta_scale * delta, then out = its RMS norm times weight. All float32 and contiguous."""
-    arguments = filled(
-        _NORM,
-        residual=residual.ctypes.data,
-        delta=0 if delta is None else delta.ctypes.data,
-        weight=weight.ctypes.data,
-        out=out.ctypes.data,
-        width=len(weight),
-        delta_scale=delta_scale,
-        epsilon=epsilon,
-    )
-    return Stage(_add_norm, arguments, len(residual), (residual, delta, weight, out))
+    """residual += scale * each of up to two deltas, then out = its RMS norm times weight. All are contiguous."""
+    arrays = {"residual": residual, "weight": weight, "out": out} | dict(zip(("delta", "second"), deltas, strict=False))
+    addresses = {name: array.ctypes.data for name, array in arrays.items()}
+    arguments = filled(_NORM, **addresses, width=len(weight), delta_scale=scale, epsilon=epsilon)
+    return Stage(_add_norm, arguments, len(residual), arrays)
 
 
-@Kernel
-def _route(arguments: int, row: int, scratch: int) -> int:
-    job = _route_at(arguments)
-    logits, shares = floats(job.logits + 4 * row * job.experts), floats(scratch + 128)
-    ids, weights = int32s(job.ids + 4 * row * job.top_k), floats(job.weights + 4 * row * job.top_k)
-    top, total, chosen = logits[0], 0.0, 0.0
-    for expert in range(job.experts):
-        top = max(top, logits[expert])
-    for expert in range(job.experts):
-        shares[expert] = math.exp(logits[expert] - top)
-        total += shares[expert]
-    for k in range(job.top_k):
-        best = 0
-        for expert in range(job.experts):
-            if shares[expert] > shares[best]:
-                best = expert
-        ids[k], weights[k] = best, shares[best]
-        chosen += shares[best]
-        shares[best] = -1
-    for k in range(job.top_k):
-        weights[k] /= chosen if job.renormalize else total
-    return 0
+def views(source: np.ndarray, target: np.ndarray, **others: float) -> np.ndarray:
+    """A record of two arrays [rows, parts, width], of which only the last axis must be contiguous."""
+    names = "source_row", "source_part", "target_row", "target_part"
+    strides = dict(zip(names, (*source.strides[:2], *target.strides[:2]), strict=True))
+    sizes = {"count": target.shape[1], "width": target.shape[2]}
+    return filled(_VIEWS, source=source.ctypes.data, target=target.ctypes.data, **strides, **sizes, **others)
 
 
-def route(logits: np.ndarray, renormalize: bool, ids: np.ndarray, weights: np.ndarray) -> Stage:
-    """The largest softmax shares of float32 logits [tokens, experts], as int32 ids and float32 weights [tokens, k]."""
-    arguments = filled(
-        _ROUTE,
-        logits=logits.ctypes.data,
-        ids=ids.ctypes.data,
-        weights=weights.ctypes.data,
-        experts=logits.shape[1],
-        top_k=ids.shape[1],
-        renormalize=renormalize,
-    )
-    return Stage(_route, arguments, len(logits), (logits, ids, weights))
+@helper
+def parts_at(record: int, row: int, part: int) -> tuple[int, int]:
+    """The addresses of a source and a target in a record from `views`."""
+    job = _views_at(record)
+    source = job.source + row * job.source_row + part * job.source_part
+    return source, job.target + row * job.target_row + part * job.target_part
 
 
 @Kernel
 def _copy(arguments: int, row: int, scratch: int) -> int:
-    job = _copy_at(arguments)
-    for i in range(job.width):
-        floats(job.target + row * job.stride)[i] = floats(job.source)[row * job.width + i]
+    for part in range(_views_at(arguments).count):
+        source, target = parts_at(arguments, row, part)
+        for i in range(_views_at(arguments).width):
+            floats(target)[i] = floats(source)[i]
     return 0
 
 
 def copy(source: np.ndarray, target: np.ndarray) -> Stage:
-    """From contiguous float32 rows to some columns of a wider array."""
-    addresses = {"source": source.ctypes.data, "target": target.ctypes.data}
-    arguments = filled(_COPY, **addresses, width=source.shape[1], stride=target.strides[0])
-    return Stage(_copy, arguments, len(source), (source, target))
+    return Stage(_copy, views(source, target), len(source), (source, target))
+
+
+@Kernel
+def _norm(arguments: int, row: int, scratch: int) -> int:
+    job = _views_at(arguments)
+    for part in range(job.count):
+        target = parts_at(arguments, row, part)[1]
+        rms_norm(target, job.source, target, job.width, job.epsilon)
+    return 0
+
+
+def norm(x: np.ndarray, weight: np.ndarray, epsilon: float) -> Stage:
+    """The RMS norm of each part of x [rows, parts, width], in place."""
+    return Stage(_norm, views(weight[None, None], x, epsilon=epsilon), len(x), (x, weight))
+
+
+@Kernel
+def _gate(arguments: int, row: int, scratch: int) -> int:
+    job, (source, target) = _views_at(arguments), parts_at(arguments, row, 0)
+    for first in range(0, job.width, 16):
+        count, line = min(16, job.width - first), scratch + 128
+        for i in range(count):
+            floats(line)[i] = floats(source)[first + i]
+        v.store(line, (v.load(line) if job.flag else v.splat(1.0)) * v.sigmoid(v.load(line)))
+        for i in range(count):
+            floats(target)[first + i] *= floats(line)[i]
+    return 0
+
+
+def gate(x: np.ndarray, gates: np.ndarray, silu: bool) -> Stage:
+    """Multiply x [rows, width] in place by the sigmoid, or the SiLU, of gates of that shape."""
+    return Stage(_gate, views(gates[:, None], x[:, None], flag=silu), len(x), (x, gates))

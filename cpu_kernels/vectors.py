@@ -8,6 +8,7 @@ from numba import types
 from numba.extending import models, overload, register_model
 
 from cpu_kernels.emit import F32, I16, I32, Emitter, Value, Vec, operation, procedure
+from cpu_kernels.jit import helper
 
 _FLOATS, _WORDS = Vec(F32, 16), Vec(I32, 16)
 
@@ -86,3 +87,8 @@ round_bf16 = operation(_unary, lambda e, x: e.from_bf16(e.to_bf16(x)))
 exp = operation(_unary, _exp)
 total = operation(_reduce, lambda e, x: _fold(e, x, e.fadd))
 largest = operation(_reduce, lambda e, x: _fold(e, x, lambda a, b: _pick(e, ">", a, b)))
+
+
+@helper
+def sigmoid(x: Any) -> Any:
+    return splat(1.0) / (splat(1.0) + exp(splat(0.0) - x))

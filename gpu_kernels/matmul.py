@@ -11,7 +11,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from gpu_kernels import decode, inputs, matvec, panels
+from gpu_kernels import decode, inputs, lora, matvec, panels
 from gpu_kernels.target import await_inputs, chain, constants, target
 
 _EXACT_ROWS = 48
@@ -32,11 +32,13 @@ class Slots(NamedTuple):
     table: Tensor  # int32 [experts]: each expert's slot, or -1
     held: int  # how many experts have one
     picks: int | None = None  # of those experts, if the host knows
+    choices: Tensor | None = None  # int32 [tokens]: each one's adapter or -1, if the layout has any
 
 
 class Rows(NamedTuple):
     values: Tensor
     scales: Tensor | None = None  # of each row, if the values have 8 bits
+    extra: Tensor | None = None  # [picks, 2 * inner], to add to gate and up
 
 
 class Tiles(NamedTuple):
@@ -116,9 +118,10 @@ def _dot(weights: tl.tensor, values: tl.tensor, sums: tl.tensor, NATIVE: tl.cons
 
 @triton.jit(do_not_specialize=["tokens", "experts"])
 def _matmul(
-    x: tl.tensor, x_scales: tl.tensor, words: tl.tensor, out: tl.tensor, picks: tl.tensor, counts: tl.tensor,
-    table: tl.tensor, tokens: tl.tensor, experts: tl.tensor, SLOT_WORDS: tl.constexpr, LAYOUT: tl.constexpr,
-    ACTIVATION: tl.constexpr, PICKS_A_ROW: tl.constexpr, MODE: tl.constexpr, EXPERTS: tl.constexpr, ROWS: tl.constexpr,
+    x: tl.tensor, x_scales: tl.tensor, extra: tl.tensor, words: tl.tensor, out: tl.tensor, picks: tl.tensor,
+    counts: tl.tensor, table: tl.tensor, tokens: tl.tensor, experts: tl.tensor, SLOT_WORDS: tl.constexpr,
+    LAYOUT: tl.constexpr, ACTIVATION: tl.constexpr, PICKS_A_ROW: tl.constexpr, MODE: tl.constexpr,
+    EXPERTS: tl.constexpr, ROWS: tl.constexpr,
     BLOCK_N: tl.constexpr, BLOCK_K: tl.constexpr, NATIVE: tl.constexpr, CHAINED: tl.constexpr,
 ) -> None:  # fmt: skip
     await_inputs(CHAINED)
@@ -183,6 +186,10 @@ def _matmul(
     elif not EARLY and decode.unit(FORM, TYPE) != 1:
         result *= decode.unit(FORM, TYPE)
     result = panels.finish(result, starts[:, None], places[:, None], LAYOUT)
+    if extra is not None:
+        own = (numbers // 2 * 32 + places)[:, None]
+        extra += (2 * rows.to(tl.int64)[None, :] + numbers[:, None] % 2) * LAYOUT.outputs + own
+        result += tl.load(extra, mask=(rows[None, :] >= 0) & (own < LAYOUT.outputs), other=0.0).to(tl.float32)
     if ACTIVATION is not None:
         gate, up = result.reshape(BLOCK_N // 64, 2, 32, ROWS).permute(0, 2, 3, 1).split()
         result = panels.activate(gate, up, ACTIVATION).reshape(BLOCK_N // 2, ROWS)
@@ -264,14 +271,15 @@ def experts(layout: Any, slots: Slots, x: Tensor, picks: Tensor | Sorted, inner:
     total, table, words = len(out), slots.table, slots.weights.view(torch.int32)
     most, mean = (slots.picks, slots.picks / slots.held) if slots.picks else (total, total / len(table))
     order, counts, ids = picks if isinstance(picks, Sorted) else (picks, None, picks)
+    extra = lora.of_experts(layout, slots, x, ids, None) if layout.rank else None
     if layout.up_format.ordered:
         x = inputs.reorder(layout, words, table, x, ids)
-    for matrix, own, source, result, activation in (
-        (layout.up, words, x, inner, layout.activation),
-        (layout.down, words[:, layout.down_offset // 4 :], inner, out, None),
+    for matrix, own, source, result, activation, added in (
+        (layout.up, words, x, inner, layout.activation, extra),
+        (layout.down, words[:, layout.down_offset // 4 :], inner, out, None, None),
     ):
         if counts is None and matvec.supports(matrix) and not matrix.format.ordered:
-            matvec.launch(matrix, own, source, result, (ids, table), activation)
+            matvec.launch(matrix, own, source, result, (ids, table), activation, added)
             continue
         # Rounding takes a pass over all picks, which a few streamed experts would not repay.
         height = 1 if counts is None else mean
@@ -282,10 +290,12 @@ def experts(layout: Any, slots: Slots, x: Tensor, picks: Tensor | Sorted, inner:
             own,
             tiles,
             total if counts is None else min(most, most // tiles.rows + slots.held),
-            *(rows, result, order, counts, table, 0, len(table)),
+            *(rows._replace(extra=added), result, order, counts, table, 0, len(table)),
             SLOT_WORDS=words.stride(0),
             ACTIVATION=constants(activation),
             PICKS_A_ROW=total // len(source),
             MODE="direct" if counts is None else "sorted",
             EXPERTS=triton.next_power_of_2(len(table)),
         )
+    if layout.rank:
+        lora.of_experts(layout, slots, inner, ids, out)

@@ -43,9 +43,9 @@ def _products(
 
 @triton.jit
 def _matvec(
-    x: tl.tensor, words: tl.tensor, out: tl.tensor, ids: tl.tensor, table: tl.tensor, SLOT_WORDS: tl.constexpr,
-    LAYOUT: tl.constexpr, ACTIVATION: tl.constexpr, PICKS_A_ROW: tl.constexpr, OUTPUTS: tl.constexpr,
-    BLOCK: tl.constexpr, DEPTH: tl.constexpr, CHAINED: tl.constexpr,
+    x: tl.tensor, words: tl.tensor, out: tl.tensor, extra: tl.tensor, ids: tl.tensor, table: tl.tensor,
+    SLOT_WORDS: tl.constexpr, LAYOUT: tl.constexpr, ACTIVATION: tl.constexpr, PICKS_A_ROW: tl.constexpr,
+    OUTPUTS: tl.constexpr, BLOCK: tl.constexpr, DEPTH: tl.constexpr, CHAINED: tl.constexpr,
 ) -> None:  # fmt: skip
     FORM: tl.constexpr = LAYOUT.format
     PARTS: tl.constexpr = FORM.parts
@@ -83,10 +83,13 @@ def _matvec(
                 sums += found * panels.scales(scales[part], FORM)
 
     result = panels.finish(tl.sum(sums, 0, keep_dims=True) * 2.0**85, starts, column, LAYOUT).reshape(OUTPUTS * SIDES)
+    places = first + tl.arange(0, OUTPUTS)
     if ACTIVATION is not None:
         gate, up = result.reshape(2, OUTPUTS).T.split()
+        if extra is not None:
+            gate += tl.load(extra + 2 * pick * LAYOUT.outputs + places, mask=places < LAYOUT.outputs).to(tl.float32)
+            up += tl.load(extra + (2 * pick + 1) * LAYOUT.outputs + places, mask=places < LAYOUT.outputs).to(tl.float32)
         result = panels.activate(gate, up, ACTIVATION)
-    places = first + tl.arange(0, OUTPUTS)
     tl.store(out + pick * LAYOUT.outputs + places, result, mask=places < LAYOUT.outputs)
 
 
@@ -101,6 +104,7 @@ def launch(
     out: Tensor,
     routing: tuple[Tensor, Tensor] | None = None,
     activation: Any = None,
+    extra: Tensor | None = None,
 ) -> None:
     """As `matmul.linear` for one row. With `routing`, the ids and the slot table, as one half of `matmul.experts`."""
     gated = activation is not None
@@ -118,4 +122,4 @@ def launch(
         _DEPTH,
     )
     grid = triton.cdiv(layout.outputs, outputs), len(out)
-    _matvec[grid](x, words, out, *(routing or (None, None)), *fixed, num_warps=warps, **chain(x.device))
+    _matvec[grid](x, words, out, extra, *(routing or (None, None)), *fixed, num_warps=warps, **chain(x.device))

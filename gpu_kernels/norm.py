@@ -1,4 +1,6 @@
-"""The residual sum and its RMS norm."""
+"""The row-by-row steps of a decoder layer: the residual sum, norms and gates."""
+
+from collections.abc import Sequence
 
 import torch
 import triton
@@ -10,8 +12,8 @@ from gpu_kernels.target import await_inputs, chain
 
 @triton.jit
 def _add_norm(
-    residual: tl.tensor, delta: tl.tensor, weight: tl.tensor, out: tl.tensor, delta_scale: tl.tensor,
-    epsilon: tl.tensor, WIDTH: tl.constexpr, BLOCK: tl.constexpr, CHAINED: tl.constexpr,
+    residual: tl.tensor, delta: tl.tensor, second: tl.tensor, weight: tl.tensor, out: tl.tensor,
+    delta_scale: tl.tensor, epsilon: tl.tensor, WIDTH: tl.constexpr, BLOCK: tl.constexpr, CHAINED: tl.constexpr,
 ) -> None:  # fmt: skip
     columns = tl.arange(0, BLOCK)
     at, inside = tl.program_id(0).to(tl.int64) * WIDTH + columns, columns < WIDTH
@@ -20,16 +22,55 @@ def _add_norm(
     x = tl.load(residual + at, mask=inside, other=0.0)
     if delta is not None:
         x += delta_scale * tl.load(delta + at, mask=inside, other=0.0).to(tl.float32)
+        if second is not None:
+            x += delta_scale * tl.load(second + at, mask=inside, other=0.0).to(tl.float32)
         tl.store(residual + at, x, mask=inside)
     tl.store(out + at, x * tl.rsqrt(tl.sum(x * x) / WIDTH + epsilon) * scale, mask=inside)
 
 
 def add_norm(
-    residual: Tensor, delta: Tensor | None, delta_scale: float, weight: Tensor, epsilon: float, dtype: torch.dtype
+    residual: Tensor, deltas: Sequence[Tensor], scale: float, weight: Tensor, epsilon: float, dtype: torch.dtype
 ) -> Tensor:
-    """Add delta_scale * delta to the float32 residual [tokens, width], and return its RMS norm times weight."""
+    """Add scale * each of up to two deltas to the float32 residual [tokens, width]. Its RMS norm times weight."""
     out, block = torch.empty_like(residual, dtype=dtype), triton.next_power_of_2(len(weight))
-    _add_norm[(len(residual),)](
-        residual, delta, weight, out, delta_scale, epsilon, len(weight), block, num_warps=8, **chain(out.device)
-    )
+    arguments = residual, *(*deltas, None, None)[:2], weight, out, scale, epsilon, len(weight), block
+    _add_norm[(len(residual),)](*arguments, num_warps=8, **chain(out.device))
     return out
+
+
+@triton.jit
+def _norm(
+    x: tl.tensor, weight: tl.tensor, epsilon: tl.tensor, ROW: tl.constexpr, PART: tl.constexpr, WIDTH: tl.constexpr,
+    CHAINED: tl.constexpr,
+) -> None:  # fmt: skip
+    columns = tl.arange(0, triton.next_power_of_2(WIDTH))
+    at, scale = (
+        x + tl.program_id(0).to(tl.int64) * ROW + tl.program_id(1) * PART + columns,
+        tl.load(weight + columns, mask=columns < WIDTH),
+    )
+    await_inputs(CHAINED)
+    values = tl.load(at, mask=columns < WIDTH, other=0.0).to(tl.float32)
+    tl.store(at, values * tl.rsqrt(tl.sum(values * values) / WIDTH + epsilon) * scale, mask=columns < WIDTH)
+
+
+def norm(x: Tensor, weight: Tensor, epsilon: float) -> None:
+    """The RMS norm of each part of x [tokens, parts, width], in place. Only the last axis must be contiguous."""
+    _norm[x.shape[:2]](
+        x, weight, epsilon, *x.stride()[:2], len(weight), num_warps=1 if len(weight) <= 512 else 4, **chain(x.device)
+    )
+
+
+@triton.jit
+def _gate(
+    x: tl.tensor, gates: tl.tensor, ROW: tl.constexpr, WIDTH: tl.constexpr, SILU: tl.constexpr, CHAINED: tl.constexpr
+) -> None:
+    await_inputs(CHAINED)
+    row, columns = tl.program_id(0).to(tl.int64), tl.program_id(1) * 1024 + tl.arange(0, 1024)
+    gate = tl.load(gates + row * ROW + columns, mask=columns < WIDTH).to(tl.float32)
+    values = tl.load(x + row * WIDTH + columns, mask=columns < WIDTH).to(tl.float32) / (1 + tl.exp(-gate))
+    tl.store(x + row * WIDTH + columns, values * gate if SILU else values, mask=columns < WIDTH)
+
+
+def gate(x: Tensor, gates: Tensor, silu: bool) -> None:
+    """Multiply contiguous x [tokens, width] in place by the sigmoid, or the SiLU, of gates of that shape."""
+    _gate[len(x), triton.cdiv(x.shape[1], 1024)](x, gates, gates.stride(0), x.shape[1], silu, **chain(x.device))

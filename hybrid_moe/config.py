@@ -18,7 +18,7 @@ from hybrid_moe.errors import ConfigError, one_line, quoted, suggest
 
 VERSION = 1
 MAX_FILE_BYTES = 1 << 20
-MAX_LAYERS, MAX_EXPERTS, MAX_TOP_K = 4096, 8192, 64
+MAX_LAYERS, MAX_EXPERTS, MAX_TOP_K, MAX_ADAPTERS = 4096, 8192, 64, 16
 MAX_BATCH = 32  # the GPU hands that many tokens to the CPU with no help from Python
 ALIASES = {"kt_num_gpu_experts": "num_gpu_experts", "kt_cpuinfer": "cpu_threads", "kt_threadpool_count": "numa_nodes"}
 CPU_ISAS = "amx", "avx512_bf16", "avx512_vnni", "avx512", "avx_vnni", "avx2", "portable"
@@ -136,6 +136,17 @@ def _layers(key: str, value: Any) -> dict[int, Share]:
     return shares
 
 
+def _adapters(key: str, value: Any) -> dict[str, str]:
+    if isinstance(value, str) and re.fullmatch(r"[^{:=]+=.*", value):
+        value = dict(item.strip().partition("=")[::2] for item in value.split(","))
+    value = _parse_yaml(value, key) if isinstance(value, str) else value
+    if not isinstance(value or {}, Mapping) or len(value or {}) > MAX_ADAPTERS:
+        raise ConfigError(f"{key} must map up to {MAX_ADAPTERS} names to folders, as in {{coder: adapters/coder}}.")
+    return {
+        _path("a name")(key, name): _path("a folder")(f"{key}: {name}", path) for name, path in (value or {}).items()
+    }
+
+
 def _setting(default: Any, parse: Parser, description: str) -> Any:
     return dataclasses.field(default_factory=lambda: default, metadata={"parse": parse, "help": description})
 
@@ -170,8 +181,10 @@ class Config:
         choice("auto", "triton", "humming", "cutlass", "torch"),
         "auto, triton, humming, cutlass or torch (slow)",
     )
+    lora: Mapping[str, str] = _setting({}, _adapters, "LoRA adapters, as name=folder,name=folder")
     max_context: int | str = _setting("auto", whole_number(1, 1 << 24, "auto"), "tokens in one sequence, or auto")
     kv_cache_tokens: int | str = _setting("auto", whole_number(1, 1 << 26, "auto"), "tokens in all sequences, or auto")
+    kv_cache_dtype: str = _setting("auto", choice("auto", "fp8"), "auto for 16 bits, or fp8 on a GPU")
     max_batch: int = _setting(16, whole_number(1, MAX_BATCH), "sequences that decode at once; default 16")
     chunked_prefill_size: int | str = _setting("auto", whole_number(1, 65536, "auto"), "prompt tokens a pass, or auto")
     cuda_graph: bool = _setting(True, switch, "true or false: replay a decode step as one CUDA graph")

@@ -7,6 +7,9 @@ import pytest
 import transformers
 
 from hybrid_moe.config import read_config
+from hybrid_moe.engine.planning import Machine, outlook
+from hybrid_moe.engine.survey import survey_synthetic
+from hybrid_moe.shapes import SHAPES, quantization_config
 
 ROOT = Path(__file__).parents[1]
 
@@ -43,3 +46,17 @@ def test_moe_layer_changes_its_input(run):
 @pytest.mark.parametrize("path", sorted(ROOT.glob("configs/*.yaml")), ids=lambda path: path.name)
 def test_shipped_configs_are_valid(path):
     assert read_config(path) != read_config()
+
+
+FP8 = {"quant_method": "fp8", "weight_block_size": [128, 128]}
+INT4_EXPERTS = quantization_config(4, 32) | {"ignore": [r"re:(?!.*\.experts\.)"]}
+PUBLISHED = {"deepseek-v3": FP8, "minimax-m2": FP8, "gpt-oss-120b": {"quant_method": "mxfp4"}, "kimi-k2": INT4_EXPERTS}
+
+
+@pytest.mark.parametrize("name", [name for name in SHAPES if (ROOT / f"configs/{name}.yaml").exists()])
+def test_each_config_fits_the_machine_that_it_names_at_full_size(name):
+    path = ROOT / f"configs/{name}.yaml"
+    card, ram = map(int, re.findall(r"(\d+) GB", path.read_text())[:2])
+    config = read_config(path, gpu_memory=f"{card - 1}GiB")
+    model = survey_synthetic(config, SHAPES[name] | {"quantization_config": PUBLISHED.get(name)})
+    assert outlook(config, model, Machine(ram - 2 << 30, 80e9, 900e9)).tokens_per_second > 1

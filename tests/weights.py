@@ -8,6 +8,7 @@ from torch.nn.functional import gelu, silu
 
 from cpu_kernels.layout import SWIGLU, ExpertLayout, Format
 from cpu_kernels.packing import Rows, pack
+from cpu_kernels.routing import Routing
 
 FORMATS = [
     Format("int4", 32),
@@ -34,6 +35,12 @@ FORMULAS = {  # as the models define them, with a limit of 7
     "gelu": lambda g, u: gelu(g) * u,
     "gelu_tanh": lambda g, u: gelu(g, approximate="tanh") * u,
 }
+ROUTINGS = [
+    Routing(6),
+    Routing(6, False, groups=5, top_groups=2, scale=16.0),
+    Routing(6, True, True, 6, 3, 2.5),
+    Routing(6, False, True),
+]
 _FP4 = torch.tensor([0, 0.5, 1, 1.5, 2, 3, 4, 6, 0, -0.5, -1, -1.5, -2, -3, -4, -6]).double()
 _SCALES = {"e8m0": torch.float8_e8m0fnu, "e4m3": torch.float8_e4m3fn}
 

@@ -7,12 +7,14 @@ from typing import NamedTuple
 
 import numpy as np
 
+from hybrid_moe.checkpoint.lora import Adapters
 from hybrid_moe.checkpoint.matrix import Expert, Matrix, float_matrix
 from hybrid_moe.checkpoint.scheme import FLOATS, Scheme
 from hybrid_moe.checkpoint.shards import Entry, transposed
 from hybrid_moe.errors import CheckpointError, quoted
 
 HARMLESS = re.compile(r"mtp\.|.*\.(inv_freq|[kv]_(scale|zero_point))$")
+_NESTS = "model.language_model.", "language_model.model.", "model."  # where the decoder may be
 _FIX = "Download the checkpoint again, and use its own config.json."
 
 
@@ -27,13 +29,24 @@ class Fusion(NamedTuple):
 
 
 class Inventory:
-    def __init__(self, tensors: dict[str, Entry], scheme: Scheme) -> None:
-        self.tensors, self.scheme = tensors, scheme
+    def __init__(self, tensors: dict[str, Entry], scheme: Scheme, adapters: Adapters | None = None) -> None:
+        self.tensors, self.scheme, self._adapters = tensors, scheme, adapters
         self.unclaimed = set(tensors)
         self.matrices: dict[str, Matrix] = {}  # all that were handed out, by name
         self.in_matrices: set[str] = set()  # the tensors that they came from
         self._taken: list[str] = []
-        self._modules = {".".join(name.split(".")[:depth]) for name in tensors for depth in range(1, 5)}
+        self._modules = {".".join(name.split(".")[:depth]) for name in tensors for depth in range(1, 6)}
+        self.nest = next((nest for nest in _NESTS if self.has_under(f"{nest}layers")), "model.")
+        self.outer = "language_model." * self.nest.startswith("language_model.")  # of the output layer
+
+    def is_extra(self, name: str, layers: int) -> bool:
+        """Whether a tensor is of a prediction layer after these, which is not run."""
+        layer = re.match(re.escape(self.nest) + r"layers\.(\d{1,9})\.", name)
+        return name.startswith(("mtp.", "model.mtp.")) or bool(layer and int(layer[1]) >= layers)
+
+    def in_decoder(self, name: str) -> bool:
+        """And not in a vision tower beside it."""
+        return self.nest == "model." or name.startswith((self.nest, f"{self.outer}lm_head."))
 
     def has(self, name: str) -> bool:
         return name in self.tensors
@@ -46,7 +59,7 @@ class Inventory:
         self._taken += names
 
     def has_under(self, module: str) -> bool:
-        """For a module at most four names deep."""
+        """For a module at most five names deep."""
         return module in self._modules
 
     def take(self, name: str, shape: tuple[int, ...], dtypes: Sequence[str] = FLOATS) -> Entry:
@@ -64,10 +77,10 @@ class Inventory:
         self.skip(name)
         return entry
 
-    def _named(self, module: str, matrix: Matrix) -> Matrix:
+    def _named(self, module: str, matrix: Matrix, interleaved: bool = False) -> Matrix:
         self.matrices[module] = replace(matrix, name=module)
         self.in_matrices.update(self._taken)
-        return self.matrices[module]
+        return self._adapters.attach(self.matrices[module], interleaved) if self._adapters else self.matrices[module]
 
     def matrix(self, module: str, outputs: int, inputs: int, biased: bool = False) -> Matrix:
         self._taken.clear()
@@ -102,13 +115,16 @@ class Inventory:
                 for side in range(2)
             )
             parts = zip(("gate", "up", "down"), (*halves, down), strict=True)
-            gate, up, down = (self._named(f"{block}.experts.{index}.{name}_proj", part) for name, part in parts)
+            gate, up, down = (
+                self._named(f"{block}.experts.{index}.{name}_proj", part, fusion.interleaved) for name, part in parts
+            )
             experts.append(Expert(gate, up, down))
         return experts
 
-    def close(self, layers: int) -> None:
+    def close(self, layers: int, extra_layers: bool) -> None:
         """Refuse tensors that were not taken, but for those that hold nothing a forward pass needs."""
-        if extra := sorted(name for name in self.unclaimed if not HARMLESS.match(name)):
+        left = (name for name in self.unclaimed if self.in_decoder(name) and not HARMLESS.match(name))
+        if extra := sorted(name for name in left if not (extra_layers and self.is_extra(name, layers))):
             others = f" and {len(extra) - 1} more tensors" if len(extra) > 1 else ""
             raise CheckpointError(
                 f"The checkpoint has {quoted(extra[0])}{others}, which its config of {layers} layers does not imply. "

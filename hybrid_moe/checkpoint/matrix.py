@@ -17,7 +17,7 @@ from hybrid_moe.errors import CheckpointError
 
 _PIECE_BYTES = 1 << 20  # read, quantized and packed while it is in the L2 cache
 _SCALE_TYPES = {"e8m0": "float8_e8m0fnu", "e4m3": "float8_e4m3fn"}
-_BY_ROW = "values", "scales", "zeros", "factors", "bias"
+_BY_ROW = "values", "scales", "zeros", "factors", "bias", "lora_b"
 
 
 def scale_type(form: Format) -> torch.dtype:
@@ -50,6 +50,8 @@ class Matrix:
     factors: Entry | None = None  # float32 [outputs]
     order: Entry | None = None  # int32 [inputs]: the inputs, sorted by group
     bias: Entry | None = None  # [outputs]
+    lora_a: Entry | None = None  # bfloat16 [adapters, rank, inputs]
+    lora_b: Entry | None = None  # bfloat16 [outputs, adapters, rank], scaled
 
     @property
     def layout(self) -> Layout:
@@ -64,7 +66,7 @@ class Matrix:
     def expanded(self) -> "Matrix":
         """The same weights in float32."""
         entry = derived(lambda: self.floats().numpy(), "float32", (self.stored.outputs, self.stored.inputs))
-        return replace(float_matrix(entry), name=self.name, bias=self.bias)
+        return replace(float_matrix(entry), name=self.name, bias=self.bias, lora_a=self.lora_a, lora_b=self.lora_b)
 
     def _mapped(self, change: Callable[[Entry], Entry]) -> "Matrix":
         parts: Any = {name: change(entry) for name in _BY_ROW if (entry := getattr(self, name))}
@@ -81,7 +83,7 @@ class Matrix:
         if step >= self.stored.outputs:
             yield 0, self
             return
-        whole = replace(self._mapped(Entry.resident), order=self.order and self.order.resident())
+        whole = replace(replace(self, lora_b=None)._mapped(Entry.resident), order=self.order and self.order.resident())
         for first in range(0, self.stored.outputs, step):
             yield first, whole.rows(first, step)
 
@@ -125,6 +127,12 @@ class Matrix:
         return found[:, self.order.tensor().argsort()] if self.order else found
 
 
+def _update(a: Tensor, b: Tensor) -> Tensor:
+    """As int16 [adapters, ...], from A [adapters, rank, inputs] and B [outputs, adapters, rank]."""
+    parts = (torch.nn.functional.pad(part, (0, -part.shape[2] % BLOCK)) for part in (a, b.permute(1, 2, 0)))
+    return torch.cat([part.flatten(1) for part in parts], 1).view(torch.int16)
+
+
 @dataclass(frozen=True)
 class Expert:
     gate: Matrix
@@ -135,19 +143,27 @@ class Expert:
     @property
     def layout(self) -> ExpertLayout:
         up, down = self.up.layout, replace(self.down.kept, ordered=False)
-        return ExpertLayout(up.inputs, up.outputs, up.format, down, up.biased, self.activation)
+        adapters, rank = max(m.lora_a.shape[:2] if m.lora_a else (0, 0) for m in (self.gate, self.up, self.down))
+        return ExpertLayout(up.inputs, up.outputs, up.format, down, up.biased, self.activation, adapters, rank)
 
     def quantized(self, form: Format | None) -> "Expert":
         return Expert(self.gate.quantized(form), self.up.quantized(form), self.down.quantized(form), self.activation)
 
     def pack(self, target: np.ndarray) -> None:
         """Into layout.nbytes of zeroed memory, or over another expert of this layout."""
-        layout = self.layout
-        for side, matrix in enumerate((self.gate, self.up)):
-            rows = matrix.selected(self.down.order.tensor().numpy()) if self.down.order else matrix
-            rows.pack(layout.up, target[side * layout.up.panel_bytes :], every=2)
+        layout, order = self.layout, self.down.order.tensor().numpy() if self.down.order else None
+        gate, up = (matrix if order is None else matrix.selected(order) for matrix in (self.gate, self.up))
+        for side, matrix in enumerate((gate, up)):
+            matrix.pack(layout.up, target[side * layout.up.panel_bytes :], every=2)
             matrix.pack_order(target[layout.order_offset + side * layout.up.order_bytes :])
         self.down.pack(layout.down, target[layout.down_offset :])
+        updates = target[layout.updates_offset :].view(np.int16).reshape(layout.adapters, 3, layout.update_bytes // 2)
+        for side, matrix in enumerate((gate, up, self.down)):
+            if matrix.lora_a and matrix.lora_b:
+                a = matrix.lora_a.tensor()
+                updates[:, side] = _update(
+                    a[:, :, order] if side == 2 and order is not None else a, matrix.lora_b.tensor()
+                )
 
 
 def uniform(experts: Sequence[Expert], layer: int) -> tuple[Expert, ...]:
@@ -177,6 +193,28 @@ class Projection:
             first += matrix.layout.outputs
         self.matrices[0].pack_order(memory[self.layout.order_offset :])
         return memory
+
+    @property
+    def rank(self) -> int:
+        return sum(matrix.lora_a.shape[1] for matrix in self.matrices if matrix.lora_a)
+
+    @property
+    def nbytes(self) -> int:
+        adapters = max(matrix.lora_a.shape[0] if matrix.lora_a else 0 for matrix in self.matrices)
+        return self.layout.nbytes + 2 * adapters * self.rank * (self.layout.inputs + self.layout.outputs)
+
+    def updates(self) -> Tensor:
+        """Each adapter's updates of all the matrices, as one whose B is block-diagonal."""
+        a = torch.cat([matrix.lora_a.tensor() for matrix in self.matrices if matrix.lora_a], 1)
+        b, row, column = a.new_zeros(self.layout.outputs, len(a), self.rank), 0, 0
+        for matrix in self.matrices:
+            if matrix.lora_b:
+                b[row : row + matrix.layout.outputs, :, column : column + matrix.lora_b.shape[2]] = (
+                    matrix.lora_b.tensor()
+                )
+                column += matrix.lora_b.shape[2]
+            row += matrix.layout.outputs
+        return _update(a, b)
 
     def bias(self) -> Tensor | None:
         parts = [m.bias.tensor().float() if m.bias else torch.zeros(m.layout.outputs) for m in self.matrices]

@@ -119,7 +119,7 @@ def in_memory(tensor: torch.Tensor) -> Entry:
     return Entry(_Memory(data), 0, str(tensor.dtype).removeprefix("torch."), tuple(tensor.shape))
 
 
-def _start(path: Path, count: int) -> bytes:
+def read_start(path: Path, count: int) -> bytes:
     try:
         with path.open("rb") as file:
             data = file.read(count)
@@ -143,7 +143,7 @@ def _json_object(data: bytes, origin: str) -> dict[str, Any]:
 
 
 def read_json(path: Path) -> dict[str, Any]:
-    if len(data := _start(path, MAX_JSON_BYTES + 1)) > MAX_JSON_BYTES:
+    if len(data := read_start(path, MAX_JSON_BYTES + 1)) > MAX_JSON_BYTES:
         raise CheckpointError(f"{path} is over {size(MAX_JSON_BYTES)}, the limit for such a file. {_AGAIN}")
     return _json_object(data, str(path))
 
@@ -171,7 +171,9 @@ def entries(path: Path, header: dict[str, Any], file_bytes: int, start: int | No
 
 
 def read_header(path: Path) -> dict[str, Entry]:
-    length, file_bytes = int.from_bytes(_start(path, len(_LFS))[:8], "little"), path.stat().st_size
+    length, file_bytes = int.from_bytes(read_start(path, len(_LFS))[:8], "little"), path.stat().st_size
     if not 2 <= length <= min(MAX_JSON_BYTES, file_bytes - 8):
         raise CheckpointError(f"{path} is cut off, or is not a safetensors file. {_AGAIN}")
-    return entries(path, _json_object(_start(path, 8 + length)[8:], f"The header of {path}"), file_bytes, 8 + length)
+    return entries(
+        path, _json_object(read_start(path, 8 + length)[8:], f"The header of {path}"), file_bytes, 8 + length
+    )

@@ -20,7 +20,7 @@ from hybrid_moe.errors import CheckpointError, HybridMoeError, one_line, quoted,
 log = logging.getLogger(__name__)
 
 INDEX, SINGLE = "model.safetensors.index.json", "model.safetensors"
-TOKENIZER_FILES = "tokenizer.json", "tokenizer.model", "vocab.json"
+TOKENIZER_FILES = "tokenizer.json", "tokenizer.model", "vocab.json", "tiktoken.model"
 SMALL_FILES = {"config.json", "generation_config.json", INDEX, *TOKENIZER_FILES, "tokenizer_config.json"}
 SMALL_FILES |= {"merges.txt", "special_tokens_map.json", "added_tokens.json", "chat_template.jinja"}
 SCHEME_FILES = {"hf_quant_config.json": "modelopt", "quantize_config.json": "gptq", "quant_config.json": "awq"}

@@ -6,6 +6,7 @@ from collections.abc import Iterable
 from typing import Any
 
 from hybrid_moe.config import ALIASES, SETTINGS, Config, read_config
+from hybrid_moe.errors import ConfigError, quoted
 from hybrid_moe.options import DEFAULT_NEW_TOKENS, SAMPLING
 
 
@@ -39,10 +40,15 @@ def add_sampling(parser: argparse.ArgumentParser, new_tokens: int = DEFAULT_NEW_
     group.add_argument("--top-k", metavar="N", help="sample from the N likeliest tokens; 0 for all")
     group.add_argument("--top-p", metavar="X", help="sample from the likeliest tokens that sum to X")
     group.add_argument("--seed", metavar="N", help="makes sampling repeatable")
+    group.add_argument("--adapter", metavar="NAME", help="which of the adapters in --lora to answer with")
 
 
-def sampling(arguments: argparse.Namespace) -> dict[str, Any]:
-    return {key: parse(key, value) for key, parse in SAMPLING.items() if (value := getattr(arguments, key)) is not None}
+def sampling(arguments: argparse.Namespace, config: Config) -> dict[str, Any]:
+    if arguments.adapter not in (None, *config.lora):
+        raise ConfigError(f"There is no adapter {quoted(arguments.adapter)}. Name it in --lora, as in name=folder.")
+    return {"adapter": arguments.adapter} | {
+        key: parse(key, value) for key, parse in SAMPLING.items() if (value := getattr(arguments, key)) is not None
+    }
 
 
 def show(text: str) -> None:

@@ -36,7 +36,7 @@ def _answer(session: "Session", messages: list[dict[str, str]], options: dict[st
 
 
 def run(arguments: argparse.Namespace) -> None:
-    config, options = settings(arguments), sampling(arguments)
+    options = sampling(arguments, config := settings(arguments))
     from hybrid_moe.engine.loading import open_model
 
     opening = [{"role": "system", "content": arguments.system}] if arguments.system else []

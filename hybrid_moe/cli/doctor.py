@@ -68,6 +68,7 @@ def run(arguments: argparse.Namespace) -> None:
         return _backends(config)
     import torch
 
+    from cpu_kernels.routing import Routing
     from hybrid_moe.moe import reference
     from hybrid_moe.moe.layer import MoELayer
     from hybrid_moe.moe.support import why_no_gpu
@@ -78,7 +79,7 @@ def run(arguments: argparse.Namespace) -> None:
     )
     x = torch.randn(24, 256, generator=rng).bfloat16().float()
     layer = MoELayer(router, gate, up, down, top_k=4, num_gpu_experts=0 if why_no_gpu() else 2)
-    picks = reference.route(x @ router.float().T, 4, renormalize=True)
+    picks = reference.route(x @ router.float().T, Routing(4))
     expected = reference.routed_experts(x, *picks, lambda e: (gate[e].float(), up[e].float(), down[e].float()))
     error = float((layer(x) - expected).norm() / expected.norm())
     if not error < 0.02:

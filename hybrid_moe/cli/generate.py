@@ -14,7 +14,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> None:
-    config, options = settings(arguments), sampling(arguments)
+    options = sampling(arguments, config := settings(arguments))
     if not arguments.prompt:
         raise ConfigError('The prompt is missing or empty. Give one, as in --prompt "Hello".')
     from hybrid_moe.engine.loading import open_model

@@ -25,14 +25,17 @@ _MOST_ERROR = 0.25  # rounding gives a few percent, and a cache that is misused 
 
 class _OneSequence(Ledger):
     def __init__(self, runner: "AdaptedRunner") -> None:
-        self._runner, self._claimed = runner, False
+        self._runner, self._claimed, self._adapter = runner, False, -1
 
     @property
     def available(self) -> int:
         return int(not self._claimed)
 
-    def claim(self, tokens: list[int], reusable: int, spare: int = 0) -> Claim:
+    def claim(self, tokens: list[int], reusable: int, spare: int = 0, adapter: int = -1) -> Claim:
         runner, self._claimed = self._runner, True
+        if adapter != self._adapter:
+            runner.wipe([])
+            self._adapter = adapter
         return Claim(length=common_length(runner.tokens, tokens[:reusable]) if runner.plain else 0)
 
     def grow(self, claim: Claim, length: int) -> bool:

@@ -27,7 +27,7 @@ from hybrid_moe.checkpoint.shards import in_memory
 from hybrid_moe.checkpoint.source import INDEX, SMALL_FILES
 from hybrid_moe.engine.survey import Survey
 from hybrid_moe.errors import CheckpointError, ConfigError, one_line, quoted, size
-from hybrid_moe.models.native import Native
+from hybrid_moe.models.architecture import text_config
 
 log = logging.getLogger(__name__)
 
@@ -143,7 +143,7 @@ def convert(model: Survey, target: Path, on_start: Callable[[], object]) -> int:
     nbytes, free = sum(item.nbytes for item in items), shutil.disk_usage(target.parent).free
     if nbytes > free:
         raise ConfigError(f"The result needs {size(nbytes)}, and {target.parent} has {size(free)}. Free some.")
-    kind = model.raw["model_type"] if isinstance(model.design, Native) else model.design.skeleton.config.model_type
+    kind = text_config(model.raw).model_type
     if not _transformers_reads(kind, experts[0].name):
         log.warning("transformers reads this family's experts only as one tensor, so it will not load the result")
     source.download()

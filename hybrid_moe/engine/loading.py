@@ -35,12 +35,14 @@ from hybrid_moe.placement.profile import follow
 log = logging.getLogger(__name__)
 
 
-def _ops(hardware: Hardware, backend: Backend, spec: Spec) -> Ops:
+def _ops(config: Config, hardware: Hardware, backend: Backend, spec: Spec) -> Ops:
     if hardware.backend == "triton":
         from hybrid_moe.models.triton_ops import TritonOps  # a CPU install has no Triton
 
-        return TritonOps(backend, spec)
-    return CpuOps(backend, spec) if hardware.backend == "cpu" else TorchOps(backend, spec)
+        return TritonOps(backend, spec, config.kv_cache_dtype == "fp8")
+    return (
+        CpuOps(backend, spec) if hardware.backend == "cpu" else TorchOps(backend, spec, config.kv_cache_dtype == "fp8")
+    )
 
 
 @torch.inference_mode(False)  # buffers made in that mode could not be written outside it
@@ -53,6 +55,8 @@ def _start(config: Config, hardware: Hardware, model: Survey) -> Runner:
     card = torch.cuda.get_device_name(hardware.device) if hardware.gpu else "played by the CPU"
     for line in describe(design, hardware, card, needs, plan, graph):
         log.info("%s", line)
+    if config.kv_cache_dtype == "fp8" and (hardware.backend == "cpu" or not isinstance(design, Native)):
+        log.warning("kv_cache_dtype: fp8 applies to our own decoder on a GPU, so this cache keeps its usual type")
     if model.source:
         model.source.download()
     if profile:
@@ -60,12 +64,14 @@ def _start(config: Config, hardware: Hardware, model: Survey) -> Runner:
 
     start, backend = time.perf_counter(), start_backend(hardware, hardware.start_pool(), design.stored)
     backend.miss_share = config.miss_share
+    if config.lora:
+        backend.expect_adapters(max(plan.chunk, 128))  # start-up times that many rows
     try:
         if isinstance(design, Native):
-            ops = _ops(hardware, backend, design.architecture.spec)
+            ops = _ops(config, hardware, backend, design.architecture.spec)
             decoder = Decoder(design.architecture, design.blueprint, plan, ops, backend)
             loaded = time.perf_counter()
-            backend.prepare([layer.experts for layer in decoder.layers], design.spec.top_k, plan.chunk)
+            backend.prepare(list(decoder.splits.values()), design.spec.top_k, plan.chunk)
             runner: Runner = PagedRunner(decoder, plan, config.max_batch, graph and backend.needs_no_host)
             if hardware.gpu:
                 runner.run([Piece([0] * min(plan.context, plan.chunk, 3), 0, [0], 1)])  # compiles for a short prompt
@@ -87,7 +93,7 @@ def open_survey(config: Config, model: Survey, first_prompt: Prompt | None = Non
     hardware, text = choose_hardware(config), model.text
     if first_prompt is not None:
         required(text).encode(first_prompt)
-    return Session(_start(config, hardware, model), text)
+    return Session(_start(config, hardware, model), text, list(config.lora))
 
 
 def open_model(config: Config, first_prompt: Prompt | None = None) -> Session:

@@ -15,6 +15,7 @@ from hybrid_moe.engine.runner import Runner
 from hybrid_moe.engine.sampling import Logits, Sampler
 from hybrid_moe.engine.scheduler import Request, Scheduler
 from hybrid_moe.models.decoder import Layer
+from hybrid_moe.moe.split import Split
 
 FORESEEN = 0.85  # of its picks, by the next layer's router on this layer's input, in Qwen3-30B-A3B
 _READ_BYTES = 2 << 30
@@ -42,16 +43,16 @@ class ForcedRouting:
         spec, self._rng, self.foreseen = runner.spec, np.random.default_rng(0), foreseen
         self._ids = torch.zeros(2, spec.depth, runner.chunk, spec.top_k, dtype=torch.int32, device=runner.device)
         self._experts, self._script = spec.experts, np.zeros((0, spec.depth, spec.top_k), np.int32)
-        for index, layer in runner.decoder.routed.items():
-            self._force(layer, *self._ids[:, index])
+        for index, split in runner.splits.items():
+            self._force(runner.decoder.layers[index], split, *self._ids[:, index])
         self.apply(self.draw(runner.chunk))
         runner.capture()
 
     @staticmethod
-    def _force(layer: Layer, ids: Tensor, forecast: Tensor) -> None:
+    def _force(layer: Layer, split: Split, ids: Tensor, forecast: Tensor) -> None:
         route = layer.route
         layer.route = lambda x: (ids[: len(x)], route(x)[1])
-        layer.experts.foresee = lambda x: forecast[: len(route(x)[0])]
+        split.foresee = lambda x: forecast[: len(route(x)[0])]
 
     def script(self, picks: np.ndarray | None) -> None:
         """The next tokens take these picks [tokens, depth, top_k], but where they are -1."""

@@ -18,7 +18,7 @@ class Model:
     def __init__(self, session: Session) -> None:
         self._session = session
 
-    def __call__(self, input_ids: Tensor) -> Tensor:
+    def __call__(self, input_ids: Tensor, *, adapter: str | None = None) -> Tensor:
         """The float32 logits [batch, tokens, vocabulary] of ids [batch, tokens], on the device of the ids."""
         try:
             ids = torch.as_tensor(input_ids)
@@ -28,7 +28,7 @@ class Model:
             raise ConfigError(
                 f"input_ids must be integers [batch, tokens], not {ids.dtype} of shape {list(ids.shape)}."
             )
-        return self._session.score(ids)
+        return self._session.score(ids, adapter)
 
     def generate(
         self,
@@ -39,16 +39,19 @@ class Model:
         top_k: int | None = None,
         top_p: float | None = None,
         seed: int | None = None,
+        adapter: str | None = None,
         on_text: Callable[[str], object] | None = None,
     ) -> Any:
         """Continue a text, or answer a list of chat messages, and return the new text.
 
         Sampling defaults to the checkpoint's generation_config.json; temperature 0 takes the likeliest token.
         `on_text` receives each piece as it is made. A list of prompts runs as a batch, and gives a list of texts.
+        `adapter` is one of the names in the setting `lora`.
         """
         given = {"temperature": temperature, "top_k": top_k, "top_p": top_p, "seed": seed}
         options = {key: SAMPLING[key](key, value) for key, value in given.items() if value is not None}
         options["max_new_tokens"] = SAMPLING["max_new_tokens"]("max_new_tokens", max_new_tokens)
+        options["adapter"] = adapter
         listed: Any = prompt
         if not isinstance(prompt, list | tuple) or not prompt or any(isinstance(item, Mapping) for item in prompt):
             return self._session.replies([listed], options, on_text or (lambda piece: None))[0]

@@ -1,5 +1,6 @@
 """Runs pieces of sequences through our decoder, on the paged KV cache."""
 
+import functools
 from collections.abc import Sequence
 
 import numpy as np
@@ -11,6 +12,7 @@ from cpu_kernels.layout import ceil_div
 from hybrid_moe.engine.pages import Pages
 from hybrid_moe.engine.runner import Runner
 from hybrid_moe.engine.sampling import Logits
+from hybrid_moe.engine.states import StatefulPages
 from hybrid_moe.engine.steps import Steps
 from hybrid_moe.models.decoder import Decoder
 from hybrid_moe.models.ops import Batch, Piece
@@ -19,10 +21,10 @@ from hybrid_moe.placement.budget import Plan
 
 class PagedRunner(Runner):
     def __init__(self, decoder: Decoder, plan: Plan, max_batch: int, graph: bool) -> None:
-        super().__init__(decoder.spec, decoder.backend, {i: layer.experts for i, layer in decoder.routed.items()})
+        super().__init__(decoder.spec, decoder.backend, decoder.splits)
         self.decoder, self.context, self.chunk, self.graph = decoder, plan.context, plan.chunk, graph
         self.pages, self.max_batch = ceil_div(plan.cache, PAGE), min(max_batch, plan.chunk)
-        self._table_width = ceil_div(plan.context, PAGE)
+        self._table_width, self._states = ceil_div(plan.context, PAGE), plan.states
         self.capture()
 
     def capture(self) -> None:
@@ -33,7 +35,12 @@ class PagedRunner(Runner):
         self.reset_stats()
 
     def ledger(self) -> Pages:
-        return Pages(self.pages, self._copy_page)
+        copy_page, copy_state = (functools.partial(self._copy, kind) for kind in ("pages", "states"))
+        return (
+            StatefulPages(self.pages, copy_page, self._states, copy_state)
+            if self._states
+            else Pages(self.pages, copy_page)
+        )
 
     def _step(self, pieces: Sequence[Piece]) -> list[Logits]:
         return self._steps.start(pieces)
@@ -46,9 +53,9 @@ class PagedRunner(Runner):
             spans += [(first + offset, min(size, length - offset)) for offset in range(0, length, size)]
             first += length
         places = np.concatenate([piece.start + np.arange(len(piece.ids)) for piece in pieces])
-        arrays = places, np.arange(len(pieces)).repeat(lengths), table, np.array(spans)
-        positions, sequences, pages, runs = (torch.from_numpy(a.astype(np.int32)).to(self.device) for a in arrays)
-        return Batch(positions, sequences, pages, runs, decoding=False)
+        runs = [(end - n, n, *piece.state) for piece, n, end in zip(pieces, lengths, np.cumsum(lengths), strict=True)]
+        arrays = places, np.arange(len(pieces)).repeat(lengths), table, np.array(spans), np.array(runs)
+        return Batch._make([*(torch.from_numpy(a.astype(np.int32)).to(self.device) for a in arrays), False])
 
     def _run(self, pieces: Sequence[Piece]) -> Sequence[Tensor]:
         ends = np.cumsum([len(piece.ids) for piece in pieces])
@@ -57,14 +64,15 @@ class PagedRunner(Runner):
         logits = self.decoder(residual, self._batch(pieces), torch.from_numpy(rows).to(self.device))
         return logits.split([piece.scored for piece in pieces])
 
-    def _copy_page(self, source: int, target: int) -> None:
-        for layer in self.decoder.layers:
+    def _copy(self, kind: str, source: int, target: int) -> None:
+        """One of the decoder's "pages" or "states"."""
+        for memory in getattr(self.decoder, kind):
             if self.device.type == "cpu":  # torch's threads would spin against ours
-                layer.cache.numpy()[target] = layer.cache.numpy()[source]
+                memory.view(torch.uint8).numpy()[target] = memory.view(torch.uint8).numpy()[source]
             else:
-                layer.cache[target].copy_(layer.cache[source])
+                memory[target].copy_(memory[source])
 
     def wipe(self, pages: list[int]) -> None:
         """Attention multiplies a page's unused positions by zero, so what is not finite must not stay there."""
-        for layer in self.decoder.layers:
-            layer.cache[pages] = 0
+        for memory in self.decoder.pages:
+            memory.view(torch.uint8)[pages] = 0

@@ -1,5 +1,6 @@
 """Which tokens each page of the KV cache holds. Pages form a tree, so sequences that start alike share theirs."""
 
+import collections
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Protocol
@@ -24,6 +25,7 @@ class Claim:
     nodes: list[_Node] = field(default_factory=list)
     pages: list[int] = field(default_factory=list)
     length: int = 0
+    adapter: int = -1  # only sequences with the same one share pages
 
 
 def common_length(a: list[int], b: list[int]) -> int:
@@ -37,11 +39,15 @@ class Ledger(Protocol):
     @property
     def available(self) -> int: ...
 
-    def claim(self, tokens: list[int], reusable: int, spare: int = 0) -> Claim | None:
+    def claim(self, tokens: list[int], reusable: int, spare: int = 0, adapter: int = -1) -> Claim | None:
         """Pages for all `tokens`, with up to `reusable` already in them. None unless `spare` pages would be left."""
 
     def grow(self, claim: Claim, length: int) -> bool:
         """Make room for `length` tokens, if there is any."""
+
+    def launch(self, claim: Claim, count: int) -> tuple[int, int, int]:
+        """The next `count` tokens are about to run. Their piece's `state`."""
+        return 0, 0, 0
 
     def record(self, claim: Claim, tokens: Sequence[int], count: int) -> None:
         """The next `count` of a sequence's tokens have been written."""
@@ -55,16 +61,17 @@ class Ledger(Protocol):
 class Pages(Ledger):
     def __init__(self, count: int, copy: Callable[[int, int], None]) -> None:
         """`copy(source, target)` copies a page's keys and values."""
-        self._copy, self._root, self._free = copy, _Node(-1, None), list(reversed(range(count)))
+        self._copy, self._free = copy, list(reversed(range(count)))
+        self._roots: dict[int, _Node] = collections.defaultdict(lambda: _Node(-1, None))  # by adapter
         self._idle: dict[_Node, None] = {}  # kept for reuse, oldest first. A node comes after all its descendants
 
     @property
     def available(self) -> int:
         return len(self._free) + len(self._idle)
 
-    def _match(self, tokens: list[int]) -> tuple[list[_Node], _Node, int]:
+    def _match(self, tokens: list[int], adapter: int) -> tuple[list[_Node], _Node, int]:
         """The whole pages that start `tokens`, and the page that goes on furthest from there, with how far."""
-        whole, node = list[_Node](), self._root
+        whole, node = list[_Node](), self._roots[adapter]
         while True:
             wanted = tokens[len(whole) * PAGE : (len(whole) + 1) * PAGE]
             lengths = ((common_length(child.tokens, wanted), child) for child in node.children)
@@ -84,11 +91,11 @@ class Pages(Ledger):
         node.parent.children.remove(node)
         self._free.append(node.page)
 
-    def claim(self, tokens: list[int], reusable: int, spare: int = 0) -> Claim | None:
-        whole, partial, length = self._match(tokens[:reusable])
+    def claim(self, tokens: list[int], reusable: int, spare: int = 0, adapter: int = -1) -> Claim | None:
+        whole, partial, length = self._match(tokens[:reusable], adapter)
         if ceil_div(len(tokens), PAGE) - sum(node.users > 0 for node in whole) + spare > self.available:
             return None
-        claim, extends = Claim(), length > 0 and length == len(partial.tokens) and not partial.users
+        claim, extends = Claim(adapter=adapter), length > 0 and length == len(partial.tokens) and not partial.users
         for node in [*whole, *[partial] * extends]:
             self._use(claim, node)
         self.grow(claim, len(whole) * PAGE + 1)
@@ -96,7 +103,7 @@ class Pages(Ledger):
             self._copy(partial.page, claim.pages[-1])
         self.grow(claim, len(tokens))
         claim.length = len(whole) * PAGE
-        self.record(claim, tokens, length)
+        Pages.record(self, claim, tokens, length)
         return claim
 
     def grow(self, claim: Claim, length: int) -> bool:
@@ -106,7 +113,7 @@ class Pages(Ledger):
             if not self._free:
                 del self._idle[oldest := next(iter(self._idle))]
                 self._drop(oldest)
-            parent = claim.nodes[-1] if claim.nodes else self._root
+            parent = claim.nodes[-1] if claim.nodes else self._roots[claim.adapter]
             parent.children.append(node := _Node(self._free.pop(), parent))
             self._use(claim, node)
         return True

@@ -23,6 +23,7 @@ def describe(design: Design, hardware: Hardware, card: str, needs: Needs, plan: 
     }
     counts = [len(ids) for ids in plan.on_gpu.values()]
     cache = f"KV cache of {plan.cache} tokens ({size(plan.cache * needs.kv_per_token)})"
+    cache += f", recurrent state ({size(plan.states * needs.state)})" * bool(needs.state)
     dense = f"dense weights ({size(needs.dense)}), {cache}"
     ram = _experts(
         [spec.experts - len(ids) * (i not in plan.cached) for i, ids in plan.on_gpu.items()], plan.cpu_experts

@@ -2,6 +2,7 @@
 
 import abc
 from collections.abc import Mapping, Sequence
+from contextlib import AbstractContextManager
 from typing import Any
 
 import numpy as np
@@ -44,10 +45,16 @@ class Runner(abc.ABC):
     @abc.abstractmethod
     def _run(self, pieces: Sequence[Piece]) -> Sequence[Tensor]: ...
 
+    def _passing(self, pieces: Sequence[Piece], decoding: bool) -> AbstractContextManager[None]:
+        if len(self.backend.choices):
+            lengths = [len(piece.ids) if len(pieces) > 1 else 1 for piece in pieces]
+            self.backend.choose_adapters(np.repeat([piece.adapter for piece in pieces], lengths))
+        return self.backend.passing(sum(len(piece.ids) for piece in pieces), decoding)
+
     def step(self, pieces: Sequence[Piece]) -> list[Logits]:
         """Start on pieces of one token each. Their logits are there after a `wait`."""
         self._decoded += len(pieces)
-        with self.backend.passing(len(pieces), decoding=True):
+        with self._passing(pieces, decoding=True):
             return self._step(pieces)
 
     def run(self, pieces: Sequence[Piece]) -> Sequence[Tensor]:
@@ -55,7 +62,7 @@ class Runner(abc.ABC):
         self._counted, self._mark = self._in_steps(), None
         self.pool.wake()
         try:
-            with self.backend.passing(sum(len(piece.ids) for piece in pieces), decoding=False):
+            with self._passing(pieces, decoding=False):
                 return self._run(pieces)
         finally:
             self.wait()

@@ -33,6 +33,7 @@ class Request:
     on_token: Callable[[int], object] = lambda token: None
     on_end: Callable[[Ending], object] = lambda ending: None
     on_scores: Callable[[int, Tensor], object] | None = None  # takes a position, and the prompt's logits from there on
+    adapter: int = -1
     cancelled: bool = False  # any thread may set it
     made: int = 0
     reused: int | None = None  # tokens of the prompt that were in the cache
@@ -82,7 +83,7 @@ class Scheduler:
             if len(other.tokens) - claim.length > 1 and other.tokens[:PAGE] == request.tokens[:PAGE]:
                 return None  # it will find that prompt in the cache
         reusable = 0 if request.on_scores else len(request.tokens) - 1
-        if not (found := self.pages.claim(request.tokens, reusable, spare=bool(self.running))):
+        if not (found := self.pages.claim(request.tokens, reusable, bool(self.running), request.adapter)):
             return None
         request.reused = found.length if request.reused is None else request.reused
         self.running[self.waiting.popleft()] = found
@@ -93,7 +94,8 @@ class Scheduler:
         left = len(request.tokens) - claim.length
         size = ceil_div(left, ceil_div(left, most))  # even, since a short last chunk would cost a whole pass
         scored = size if request.on_scores else int(size == left)
-        return Piece(request.tokens[claim.length : claim.length + size], claim.length, claim.pages, scored)
+        ids = request.tokens[claim.length : claim.length + size]
+        return Piece(ids, claim.length, claim.pages, scored, self.pages.launch(claim, size), request.adapter)
 
     def _plan(self) -> dict[Request, Piece]:
         self._make_room()

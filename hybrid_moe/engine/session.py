@@ -15,7 +15,7 @@ from hybrid_moe.engine.runner import Runner
 from hybrid_moe.engine.sampling import make_sampler
 from hybrid_moe.engine.scheduler import Ending, Request, Scheduler
 from hybrid_moe.engine.text import Prompt, Text, TextStream, required
-from hybrid_moe.errors import ConfigError
+from hybrid_moe.errors import ConfigError, quoted, suggest
 
 log = logging.getLogger(__name__)
 
@@ -52,8 +52,8 @@ class _Reply:
 
 
 class Session:
-    def __init__(self, runner: Runner, text: Text | None) -> None:
-        self.runner, self.text = runner, text
+    def __init__(self, runner: Runner, text: Text | None, adapters: Sequence[str] = ()) -> None:
+        self.runner, self.text, self.adapters = runner, text, adapters
         self.scheduler = Scheduler(runner)
         self._lock, self._busy = threading.RLock(), False
 
@@ -85,14 +85,20 @@ class Session:
                 "Use this checkpoint's own tokenizer."
             )
 
-    def score(self, ids: Tensor) -> Tensor:
-        rows = ids.tolist()
+    def _adapter(self, name: object) -> int:
+        if name is not None and name not in self.adapters:
+            fix = suggest(str(name), self.adapters) if self.adapters else "Load it with the setting `lora`."
+            raise ConfigError(f"There is no adapter {quoted(name)}. {fix}")
+        return -1 if name is None else self.adapters.index(name)
+
+    def score(self, ids: Tensor, adapter: str | None = None) -> Tensor:
+        rows, number = ids.tolist(), self._adapter(adapter)
         for row in rows:
             self.check(row)
         logits = ids.new_empty(*ids.shape, self.runner.spec.vocabulary, dtype=torch.float32)
         with self.turn() as scheduler:
             for row, out in zip(rows, logits, strict=True):
-                scheduler.complete([Request(row, 0, on_scores=functools.partial(_fill, out))])
+                scheduler.complete([Request(row, 0, on_scores=functools.partial(_fill, out), adapter=number)])
         return logits
 
     def request(self, ids: Sequence[int], new_tokens: int, options: Mapping[str, Any]) -> Request:
@@ -100,7 +106,7 @@ class Session:
         self.check(ids)
         text, limit = required(self.text), min(new_tokens, self.runner.context + 1 - len(ids))
         sample = make_sampler({**text.sampling, **options}, ids, self.runner.spec.vocabulary)
-        return Request(list(ids), limit, sample, text.stops)
+        return Request(list(ids), limit, sample, text.stops, adapter=self._adapter(options.get("adapter")))
 
     def replies(
         self,
@@ -109,7 +115,7 @@ class Session:
         on_text: Callable[[str], object] = lambda piece: None,
         on_end: Callable[[], object] = lambda: None,
     ) -> list[str]:
-        """`options` are checked values of options.SAMPLING. `on_end` runs before the speed is logged."""
+        """`options` are checked values of options.SAMPLING, and `adapter`. `on_end` runs before the speed is logged."""
         text, asked = required(self.text), options["max_new_tokens"]
         replies = [
             _Reply(self.request(text.encode(p), asked, options), text, isinstance(p, str), on_text) for p in prompts

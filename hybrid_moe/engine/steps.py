@@ -10,6 +10,7 @@ from hybrid_moe.engine.sampling import Logits, block_peaks
 from hybrid_moe.models.decoder import Decoder
 from hybrid_moe.models.ops import Batch, Piece
 
+_HEAD = 6 * MAX_BATCH
 _KEPT_JOBS = 3  # a recorded job holds the activations of every layer
 
 _Step = Callable[[], list[Logits]]
@@ -19,11 +20,13 @@ class Steps:
     def __init__(self, decoder: Decoder, rows: int, table_width: int, graph: bool) -> None:
         self._decoder, self._graph, self._pool, device = decoder, graph, decoder.ops.pool, decoder.ops.device
         pinned, spec = device.type == "cuda", decoder.spec
-        # A step's whole input: the tokens' positions, then their embeddings.
-        self._host = torch.zeros(MAX_BATCH + rows * spec.hidden, dtype=torch.float32, device="cpu", pin_memory=pinned)
+        # A step's whole input: the tokens' positions, their runs, and their embeddings.
+        self._host = torch.zeros(_HEAD + rows * spec.hidden, dtype=torch.float32, device="cpu", pin_memory=pinned)
         self._given = self._host if self._pool.caller_works else self._host.to(device, copy=True)
         self._positions = self._host[:MAX_BATCH].view(torch.int32).numpy()
-        self._embeddings = self._host[MAX_BATCH:].view(rows, -1).numpy()
+        self._runs = self._host[MAX_BATCH:_HEAD].view(torch.int32).view(-1, 5).numpy()
+        self._runs[:, 0], self._runs[:, 1] = range(MAX_BATCH), 1
+        self._embeddings = self._host[_HEAD:].view(rows, -1).numpy()
         self._table = torch.zeros(rows, table_width, dtype=torch.int32, device=device)
         self._tabled: list[list[int]] = [[] for _ in range(rows)]
         self._scores = torch.zeros(rows, spec.vocabulary, dtype=torch.float32, device="cpu", pin_memory=pinned)
@@ -32,12 +35,13 @@ class Steps:
         self._graphs: list[tuple[torch.cuda.CUDAGraph, _Step]] = []  # a graph holds addresses, not tensors
 
     def _plain(self, rows: int) -> _Step:
-        decoder, end = self._decoder, MAX_BATCH + rows * self._decoder.spec.hidden
+        decoder, end = self._decoder, _HEAD + rows * self._decoder.spec.hidden
         host, given, scores, peaks = self._host[:end], self._given[:end], self._scores[:rows], self._peaks[:rows]
         sequences = torch.arange(rows, dtype=torch.int32, device=given.device)
         spans = torch.stack([sequences, torch.ones_like(sequences)], 1)
-        batch = Batch(given[:rows].view(torch.int32), sequences, self._table[:rows], spans, decoding=True)
-        residual, out = given[MAX_BATCH:].view(rows, -1), [*map(Logits, scores.split(1), peaks.split(1))]
+        runs = given[MAX_BATCH:_HEAD].view(torch.int32).view(-1, 5)[:rows]
+        batch = Batch(given[:rows].view(torch.int32), sequences, self._table[:rows], spans, runs, decoding=True)
+        residual, out = given[_HEAD:].view(rows, -1), [*map(Logits, scores.split(1), peaks.split(1))]
 
         def on_cpu() -> list[Logits]:
             return [Logits(row) for row in decoder(residual, batch).split(1)]
@@ -78,7 +82,7 @@ class Steps:
         rows = len(pieces)
         self._embeddings[:rows] = self._decoder.embed_on_host(np.array([piece.ids[0] for piece in pieces]))
         for row, piece in enumerate(pieces):
-            self._positions[row] = piece.start
+            self._positions[row], self._runs[row, 2:] = piece.start, piece.state
             if piece.pages != self._tabled[row]:
                 self._tabled[row] = []  # in case Ctrl-C comes in between
                 self._table[row, : len(piece.pages)].copy_(torch.from_numpy(np.array(piece.pages, np.int32)))

@@ -2,11 +2,11 @@
 
 import functools
 import logging
-import re
 from dataclasses import dataclass
 from typing import Any
 
 from hybrid_moe.checkpoint.inventory import Inventory
+from hybrid_moe.checkpoint.lora import Adapters
 from hybrid_moe.checkpoint.matrix import load_formats
 from hybrid_moe.checkpoint.schemes import described_scheme, read_scheme
 from hybrid_moe.checkpoint.shards import read_json
@@ -32,8 +32,7 @@ class Survey:
 
     def is_extra(self, name: str) -> bool:
         """Whether a tensor is of an extra prediction layer, which is not run."""
-        layer = re.match(r"(?:language_model\.|model\.)+layers\.(\d{1,9})\.", name)
-        return name.startswith("mtp.") or bool(layer and int(layer[1]) >= self.design.spec.depth)
+        return self.found.is_extra(name, self.design.spec.depth)
 
     @functools.cached_property
     def text(self) -> Text | None:
@@ -46,8 +45,11 @@ def survey(config: Config, converting: bool = False) -> Survey:
     source = locate(config.model)
     raw = read_json(source.path / "config.json")
     shape, scheme = read_architecture(raw) or build_skeleton(raw), read_scheme(described_scheme(raw, source.path))
-    found = Inventory(source.tensors(), scheme)
+    experts = shape.spec.experts if isinstance(shape, Architecture) else next(iter(shape.blocks.values())).experts
+    adapters = Adapters({} if converting else config.lora, experts)
+    found = Inventory(source.tensors(), scheme, adapters if config.lora else None)
     design = Native(shape, found, config) if isinstance(shape, Architecture) else Adapted(shape, found, config)
+    adapters.close()
     asked = load_formats(config)[0]
     if asked and not converting and (stored := {experts[0].up.kept for experts in design.experts.values()} - {asked}):
         log.warning(

@@ -9,6 +9,7 @@ from transformers import AutoTokenizer
 
 from hybrid_moe.checkpoint.shards import read_json
 from hybrid_moe.checkpoint.source import TOKENIZER_FILES
+from hybrid_moe.engine.tiktoken import read_tiktoken
 from hybrid_moe.errors import CheckpointError, ConfigError, one_line, quoted
 from hybrid_moe.options import DEFAULTS
 
@@ -23,7 +24,10 @@ class Text:
             if (folder / name).exists():
                 read_json(folder / name)  # for its messages about cut-off files and Git LFS pointers
         try:
-            self.tokenizer = AutoTokenizer.from_pretrained(folder, trust_remote_code=False, local_files_only=True)
+            if (folder / "tiktoken.model").exists() and not (folder / "tokenizer.json").exists():
+                self.tokenizer = read_tiktoken(folder)
+            else:
+                self.tokenizer = AutoTokenizer.from_pretrained(folder, trust_remote_code=False, local_files_only=True)
         except Exception as error:  # tokenizers raises plain Exception
             raise CheckpointError(
                 f"The tokenizer in {folder} does not load: {one_line(error)}. Download it again."

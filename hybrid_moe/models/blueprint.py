@@ -1,24 +1,28 @@
 """Finds every weight that a Spec implies in the shard headers. No weight is read here."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
-from cpu_kernels.layout import Format
-from hybrid_moe.checkpoint.inventory import Fusion, Inventory
-from hybrid_moe.checkpoint.matrix import Expert, Matrix, Projection, float_matrix, load_formats, projections, uniform
+from hybrid_moe.checkpoint.inventory import Fusion
+from hybrid_moe.checkpoint.matrix import Expert, Matrix, Projection, float_matrix, uniform
 from hybrid_moe.checkpoint.shards import Entry
-from hybrid_moe.config import Config
-from hybrid_moe.models.spec import Names, Spec
+from hybrid_moe.models.mixers.attention import Attention
+from hybrid_moe.models.mixers.base import Mixer
+from hybrid_moe.models.mixers.latent import LatentAttention
+from hybrid_moe.models.mixers.recurrent import LinearAttention
+from hybrid_moe.models.reader import Reader
+from hybrid_moe.models.spec import NO_WINDOW, Spec
 
 
 @dataclass(frozen=True)
 class LayerWeights:
-    attention_norm: Entry
-    qkv: tuple[Projection, ...]  # one, unless their formats differ
-    qk_norms: tuple[Entry, ...]
-    output: Projection
+    mixer_norm: Entry
+    mixer: Mixer
     moe_norm: Entry
-    router: Matrix | None  # a dense layer has none, and one expert
-    experts: tuple[Expert, ...]
+    router: Matrix | None = None  # a dense layer has none
+    correction: Entry | None = None
+    experts: tuple[Expert, ...] = ()
+    mlp: Expert | None = None  # a dense layer's, or the shared expert
+    mlp_gate: Matrix | None = None  # whose sigmoid scales that
 
 
 @dataclass(frozen=True)
@@ -29,56 +33,57 @@ class Blueprint:
     head: Projection
 
 
-def _experts(found: Inventory, spec: Spec, layer: str) -> tuple[Matrix, list[Expert]]:
+def _mixer(reader: Reader, layer: str, index: int) -> Mixer:
+    spec = reader.spec
+    if spec.recurrent and index in spec.recurrent.layers:
+        return LinearAttention(reader, layer, spec.recurrent)
+    if spec.latent:
+        return LatentAttention(reader, layer, spec.latent)
+    return Attention(reader, layer, NO_WINDOW if index in spec.full_layers else spec.window)
+
+
+def _experts(reader: Reader, spec: Spec, block: str) -> list[Expert]:
     """Under the family's published names, or under those that transformers has for them in memory."""
-    own, hidden, inner = spec.names, spec.hidden, spec.inner
-    block = next((b for b in (f"{layer}.{own.block}", f"{layer}.mlp") if found.has_under(b)), f"{layer}.{own.block}")
-    name = next((n for n in (own.router, "router", "gate") if found.has(f"{block}.{n}.weight")), own.router)
-    router = found.matrix(f"{block}.{name}", spec.experts, hidden)
-    for gate_up, down in (own.fused, Names().fused):
-        if found.has(f"{block}.{gate_up}") or found.has(f"{block}.{down}"):
-            return router, found.fused(block, Fusion(gate_up, down), spec.experts, hidden, inner)
-    return router, [found.mlp(f"{block}.experts.{e}", own.projections, hidden, inner) for e in range(spec.experts)]
+    found, sizes = reader.found, (spec.hidden, spec.inner)
+    for fusion in (spec.names.fusion, Fusion()):
+        if fusion.interleaved or found.has(f"{block}.{fusion.gate_up}") or found.has(f"{block}.{fusion.down}"):
+            return found.fused(block, fusion, spec.experts, *sizes)
+    return [found.mlp(f"{block}.experts.{e}", spec.names.projections, *sizes) for e in range(spec.experts)]
 
 
-def _layer(
-    found: Inventory, spec: Spec, index: int, expert_format: Format | None, dense_format: Format | None
-) -> LayerWeights:
-    prefix, queries, keys = f"model.layers.{index}", spec.heads * spec.head_dim, spec.kv_heads * spec.head_dim
-
-    def matrix(name: str, outputs: int, inputs: int) -> Matrix:
-        module = f"{prefix}.self_attn.{name}_proj"
-        return found.matrix(module, outputs, inputs, spec.attention_bias).quantized(dense_format)
-
-    qkv = projections(*(matrix(name, size, spec.hidden) for name, size in (("q", queries), ("k", keys), ("v", keys))))
+def _layer(reader: Reader, layer: str, index: int) -> LayerWeights:
+    found, spec, names = reader.found, reader.spec, reader.spec.names
+    norms = (reader.norm(f"{layer}.{name}_layernorm", spec.hidden) for name in ("input", "post_attention"))
+    start = LayerWeights(next(norms), _mixer(reader, layer, index), next(norms))
     if index in spec.dense_layers:
-        mlp = found.mlp(f"{prefix}.mlp", Names().projections, spec.hidden, spec.dense_inner)
-        router, experts = None, [mlp.quantized(dense_format)]
-    else:
-        router, stored = _experts(found, spec, prefix)
-        experts = [expert.quantized(expert_format) for expert in stored]
-    return LayerWeights(
-        attention_norm=found.take(f"{prefix}.input_layernorm.weight", (spec.hidden,)),
-        qkv=qkv,
-        qk_norms=tuple(
-            found.take(f"{prefix}.self_attn.{x}_norm.weight", (spec.head_dim,)) for x in "qk" if spec.qk_norm
-        ),
-        output=Projection((matrix("o", spec.hidden, queries),)),
-        moe_norm=found.take(f"{prefix}.post_attention_layernorm.weight", (spec.hidden,)),
-        router=router,
-        experts=uniform(experts, index),
+        return replace(start, mlp=uniform([reader.mlp(f"{layer}.mlp", spec.dense_inner)], index)[0])
+    blocks = f"{layer}.{names.block}", f"{layer}.mlp"
+    block = next(filter(found.has_under, blocks), blocks[0])
+    router = next((n for n in (names.router, "router", "gate") if found.has(f"{block}.{n}.weight")), names.router)
+    experts = (
+        replace(e, activation=spec.activation).quantized(reader.expert_format) for e in _experts(reader, spec, block)
+    )
+    return replace(
+        start,
+        router=found.matrix(f"{block}.{router}", spec.experts, spec.hidden, spec.router_bias),
+        correction=found.take(f"{block}.{names.correction}", (spec.experts,)) if names.correction else None,
+        experts=uniform(list(experts), index),
+        mlp=uniform([reader.mlp(f"{block}.{names.shared}", spec.shared_inner)], index)[0]
+        if spec.shared_inner
+        else None,
+        mlp_gate=found.matrix(f"{block}.{names.shared}_gate", 1, spec.hidden) if spec.gated_shared else None,
     )
 
 
-def read_blueprint(found: Inventory, spec: Spec, config: Config) -> Blueprint:
-    expert_format, dense_format, head_format = load_formats(config)
-    only_head = spec.tied and found.has("lm_head.weight") and not found.has_under("model.embed_tokens")
+def read_blueprint(reader: Reader) -> Blueprint:
+    found, spec, nest, head_name = reader.found, reader.spec, reader.found.nest, reader.found.outer + "lm_head"
+    only_head = spec.tied and found.has(f"{head_name}.weight") and not found.has_under(f"{nest}embed_tokens")
     embedding = found.take(
-        "lm_head.weight" if only_head else "model.embed_tokens.weight", (spec.vocabulary, spec.hidden)
+        f"{head_name if only_head else f'{nest}embed_tokens'}.weight", (spec.vocabulary, spec.hidden)
     )
-    layers = tuple(_layer(found, spec, index, expert_format, dense_format) for index in range(spec.depth))
-    tied = spec.tied and not found.has_under("lm_head")
-    head = float_matrix(embedding) if tied else found.matrix("lm_head", spec.vocabulary, spec.hidden)
-    norm = found.take("model.norm.weight", (spec.hidden,))
-    found.close(spec.depth)
-    return Blueprint(embedding, layers, norm, Projection((head.quantized(head_format),)))
+    layers = tuple(_layer(reader, f"{nest}layers.{index}", index) for index in range(spec.depth))
+    tied = spec.tied and not found.has_under(head_name)
+    head = float_matrix(embedding) if tied else found.matrix(head_name, spec.vocabulary, spec.hidden)
+    norm = reader.norm(f"{nest}norm", spec.hidden)
+    found.close(spec.depth, spec.extra_layers)
+    return Blueprint(embedding, layers, norm, Projection((head.quantized(reader.head_format),)))

@@ -1,11 +1,15 @@
 """Decoder steps on our CPU kernels. All work goes through `Pool.launch`, so a decode step can be recorded."""
 
+from collections.abc import Callable, Sequence
+
 import torch
 from torch import Tensor
 
-from cpu_kernels import attention, rows
+from cpu_kernels import attention, linear, recurrent, rows
 from cpu_kernels.memory import allocate
-from hybrid_moe.models.ops import Batch, Ops
+from hybrid_moe.checkpoint.matrix import float_matrix
+from hybrid_moe.checkpoint.shards import in_memory
+from hybrid_moe.models.ops import Batch, Heads, Ops, Recurrence
 from hybrid_moe.models.spec import Spec
 from hybrid_moe.moe.backend import Backend
 
@@ -13,33 +17,65 @@ from hybrid_moe.moe.backend import Backend
 class CpuOps(Ops):
     def __init__(self, backend: Backend, spec: Spec) -> None:
         super().__init__(backend, spec)
-        self.span_tokens = max(1, 96 * spec.kv_heads // spec.heads)
+        self.span_tokens = 96 // attention.group_size(spec.heads, spec.kv_heads)
 
-    def cache(self, pages: int) -> Tensor:
-        nbytes = attention.page_bytes(self.spec.kv_heads, self.spec.head_dim)
+    def cache(self, pages: int, kv_heads: int, dim: int) -> Tensor:
+        nbytes = attention.page_bytes(kv_heads, dim)
         return torch.from_numpy(allocate(pages * nbytes)).view(pages, nbytes)
 
-    def side_by_side(self, parts: list[Tensor]) -> Tensor:
-        out = parts[0].new_empty(len(parts[0]), sum(part.shape[1] for part in parts))
-        targets = out.split([part.shape[1] for part in parts], 1)
-        self.pool.launch([rows.copy(part.numpy(), to.numpy()) for part, to in zip(parts, targets, strict=True)])
+    def states(self, slots: int, heads: int, key_dim: int, value_dim: int) -> Tensor:
+        memory = torch.from_numpy(allocate(4 * slots * heads * key_dim * value_dim))
+        return memory.view(torch.float32).view(slots, heads, key_dim, value_dim)
+
+    def copy(self, pairs: Sequence[tuple[Tensor, Tensor]]) -> None:
+        self.pool.launch([rows.copy(source.numpy(), target.numpy()) for source, target in pairs])
+
+    def by_head(self, weights: Tensor) -> Callable[[Tensor], Tensor]:
+        matrices = [float_matrix(in_memory(head)) for head in weights]
+        layout = matrices[0].layout
+        packed = allocate(len(matrices) * layout.nbytes).reshape(len(matrices), -1)
+        for matrix, target in zip(matrices, packed, strict=True):
+            matrix.pack(layout, target)
+
+        def run(x: Tensor) -> Tensor:
+            out = x.new_empty(*x.shape[:2], layout.outputs)
+            self.pool.launch([linear.by_head(self.pool, layout, packed, x.numpy(), out.numpy())])
+            return out
+
+        return run
+
+    def add_norm(self, residual: Tensor, deltas: Sequence[Tensor], weight: Tensor) -> Tensor:
+        out, spec, changes = torch.empty_like(residual), self.spec, [delta.numpy() for delta in deltas]
+        stage = rows.add_norm(residual.numpy(), changes, spec.residual_scale, weight.numpy(), spec.epsilon, out.numpy())
+        self.pool.launch([stage])
         return out
 
-    def add_norm(self, residual: Tensor, delta: Tensor | None, weight: Tensor) -> Tensor:
-        out, spec, change = torch.empty_like(residual), self.spec, None if delta is None else delta.numpy()
+    def norm(self, x: Tensor, weight: Tensor, epsilon: float) -> None:
+        self.pool.launch([rows.norm(x.numpy(), weight.numpy(), epsilon)])
+
+    def gate(self, x: Tensor, gates: Tensor, silu: bool) -> None:
+        self.pool.launch([rows.gate(x.numpy(), gates.numpy(), silu)])
+
+    def attention(self, qkv: Tensor, cache: Tensor, rope: Tensor, heads: Heads, batch: Batch) -> Tensor:
+        out = qkv.new_empty(len(qkv), heads.queries * heads.dim)
+        tensors = {"qkv": qkv, "out": out, "cache": cache, "rope": rope, "sinks": heads.sinks} | batch._asdict()
+        tensors |= dict(zip(("q_norm", "k_norm"), heads.norms, strict=False))
+        arrays = {name: tensor.numpy() for name, tensor in tensors.items() if isinstance(tensor, Tensor)}
+        scale, epsilon = self.spec.attention_scale, self.spec.epsilon
         self.pool.launch(
-            [rows.add_norm(residual.numpy(), change, spec.residual_scale, weight.numpy(), spec.epsilon, out.numpy())]
+            attention.attention(self.pool, heads.queries, heads.keys, scale, heads.window, epsilon, **arrays)
         )
         return out
 
-    def attention(self, qkv: Tensor, cache: Tensor, rope: Tensor, norms: list[Tensor], batch: Batch) -> Tensor:
-        spec = self.spec
-        out = qkv.new_empty(len(qkv), spec.heads * spec.head_dim)
-        tensors = {"qkv": qkv, "out": out, "cache": cache, "rope": rope} | batch._asdict()
-        tensors |= dict(zip(("q_norm", "k_norm"), norms, strict=False))
-        arrays = {name: tensor.numpy() for name, tensor in tensors.items() if name != "decoding"}
-        scale, window = spec.attention_scale, spec.window
-        self.pool.launch(
-            attention.attention(self.pool, spec.heads, spec.kv_heads, scale, window, spec.epsilon, **arrays)
-        )
+    def recur(self, x: Tensor, layer: Recurrence, batch: Batch) -> Tensor:
+        _, heads, _, value_dim = layer.states.shape
+        out, mixed = x.new_empty(len(x), heads * value_dim), x.new_empty(len(x), layer.filters.shape[1])
+        tensors = {
+            "x": x,
+            "mixed": mixed,
+            "out": out,
+            "runs": batch.runs,
+            "positions": batch.positions,
+        } | layer._asdict()
+        self.pool.launch(recurrent.recur(**{name: tensor.numpy() for name, tensor in tensors.items()}))
         return out

@@ -1,6 +1,7 @@
-"""The decoder of all families: attention and an MoE layer, each after an RMS norm, on a paged KV cache."""
+"""The decoder of all families: a mixer and then experts, each after an RMS norm."""
 
 import functools
+from collections.abc import Sequence
 
 import numpy as np
 import torch
@@ -9,57 +10,55 @@ from torch import Tensor
 from cpu_kernels.attention import PAGE
 from cpu_kernels.layout import ceil_div
 from cpu_kernels.packing import to_float32
+from cpu_kernels.routing import Routing
 from hybrid_moe.checkpoint.loading import Loader, load_all
 from hybrid_moe.checkpoint.shards import Entry
 from hybrid_moe.models.architecture import Architecture
 from hybrid_moe.models.blueprint import Blueprint, LayerWeights
 from hybrid_moe.models.ops import Batch, Ops
+from hybrid_moe.models.reader import vector
 from hybrid_moe.moe.backend import Backend, Router
 from hybrid_moe.moe.split import Split
 from hybrid_moe.placement.budget import Plan
 
-
-def _vector(entry: Entry, device: torch.device) -> Tensor:
-    return entry.tensor().to(device, torch.float32)
+_GATE = Routing(1, renormalize=False, sigmoid=True)
 
 
 class Layer:
-    def __init__(self, ops: Ops, backend: Backend, experts: Split, plan: Plan) -> None:
-        self.ops, self.backend, self._chunk = ops, backend, plan.chunk
-        self.cache = ops.cache(ceil_div(plan.cache, PAGE))
-        self.experts = experts
+    """A dense MLP or a shared expert runs as a layer of one expert, which lives with the dense weights."""
+
+    def __init__(self, ops: Ops, backend: Backend, weights: LayerWeights, experts: Split | None, plan: Plan) -> None:
+        self.ops, self.backend, self.experts, self._plan = ops, backend, experts, plan
+        self.mlp = weights.mlp and backend.fixed([weights.mlp], () if backend.pool.caller_works else (0,))
 
     def loaders(self, weights: LayerWeights) -> list[Loader]:
-        dense = sum(projection.layout.nbytes for projection in (*weights.qkv, weights.output))
-        return [(dense, functools.partial(self._load, weights)), *self.experts.loaders(weights.experts)]
+        own = (weights.mixer.nbytes, functools.partial(self._load, weights))
+        mlp = self.mlp.loaders([weights.mlp]) if self.mlp and weights.mlp else []
+        return [own, *mlp, *(self.experts.loaders(weights.experts) if self.experts else [])]
 
     def _load(self, weights: LayerWeights) -> None:
-        ops, spec = self.ops, self.ops.spec
-        self.attention_norm, self.moe_norm = (
-            _vector(e, ops.device) for e in (weights.attention_norm, weights.moe_norm)
-        )
-        self.qk_norms = [_vector(entry, ops.device) for entry in weights.qk_norms]
-        self.qkv, self.output = (
-            [self.backend.linear(projection) for projection in weights.qkv],
-            self.backend.linear(weights.output),
-        )
-        if weights.router:
-            route = self.backend.router(weights.router, spec.top_k, spec.renormalize)
+        ops, backend, plan = self.ops, self.backend, self._plan
+        self.mixer_norm, self.moe_norm = (vector(entry, ops.device) for entry in (weights.mixer_norm, weights.moe_norm))
+        self.mixer = weights.mixer.load(ops, backend, ceil_div(plan.cache, PAGE), plan.states)
+        if weights.router and self.experts:
+            correction = vector(weights.correction, ops.device) if weights.correction else None
+            route = backend.router(weights.router, ops.spec.routing, correction)
             self.route: Router = route
             self.experts.foresee = lambda x: route(x)[0]
-        else:
-            ids = torch.zeros(self._chunk, 1, dtype=torch.int32, device=ops.device)
+        if weights.mlp_gate:
+            self._mlp_route = backend.router(weights.mlp_gate, _GATE)
+        elif weights.mlp:
+            ids = torch.zeros(plan.chunk, 1, dtype=torch.int32, device=ops.device)
             shares = torch.ones_like(ids, dtype=torch.float32)
-            self.route = lambda x: (ids[: len(x)], shares[: len(x)])
+            self._mlp_route = lambda x: (ids[: len(x)], shares[: len(x)])
 
-    def __call__(self, residual: Tensor, delta: Tensor | None, rope: Tensor, batch: Batch) -> Tensor:
+    def __call__(self, residual: Tensor, deltas: Sequence[Tensor], rope: Tensor, batch: Batch) -> list[Tensor]:
         """Adds to the residual all but what it returns, which the next norm adds."""
-        ops = self.ops
-        x = ops.add_norm(residual, delta, self.attention_norm)
-        qkv = self.qkv[0](x) if len(self.qkv) == 1 else ops.side_by_side([linear(x) for linear in self.qkv])
-        delta = self.output(ops.attention(qkv, self.cache, rope, self.qk_norms, batch))
-        x = ops.add_norm(residual, delta, self.moe_norm)
-        return self.backend.run(self.experts, x, *self.route(x))
+        mixed = self.mixer.run(self.ops.add_norm(residual, deltas, self.mixer_norm), rope, batch)
+        x = self.ops.add_norm(residual, [mixed], self.moe_norm)
+        finish = self.backend.start(self.experts, x, *self.route(x)) if self.experts else None
+        dense = [self.backend.run(self.mlp, x, *self._mlp_route(x))] if self.mlp else []  # while the CPU works
+        return [finish(), *dense] if finish else dense
 
 
 class Decoder:
@@ -68,14 +67,9 @@ class Decoder:
     ) -> None:
         self.spec, self.ops, self.backend = architecture.spec, ops, backend
         self.rope = architecture.rope(plan.context).to(ops.device)
-        self.norm = _vector(blueprint.norm, ops.device) * self.spec.logits_scale
-        dense = () if backend.pool.caller_works else (0,)  # a dense layer's one expert lives with the dense weights
-        splits = backend.place({i: blueprint.layers[i].experts for i in plan.on_gpu}, plan, self.spec.top_k)
-        self.layers = [
-            Layer(ops, backend, splits.get(index) or backend.fixed(weights.experts, dense), plan)
-            for index, weights in enumerate(blueprint.layers)
-        ]
-        self.routed = {index: self.layers[index] for index in plan.on_gpu}
+        self.norm = vector(blueprint.norm, ops.device) * self.spec.logits_scale
+        self.splits = backend.place({i: blueprint.layers[i].experts for i in plan.on_gpu}, plan, self.spec.top_k)
+        self.layers = [Layer(ops, backend, own, self.splits.get(i), plan) for i, own in enumerate(blueprint.layers)]
         ends = [
             (blueprint.head.layout.nbytes, functools.partial(self._load_head, blueprint)),
             (blueprint.embedding.nbytes, functools.partial(self._load_embedding, blueprint.embedding)),
@@ -84,6 +78,8 @@ class Decoder:
         load_all(
             [*ends, *(call for layer, weights in pairs for call in layer.loaders(weights))], backend.pool.threads + 1
         )
+        self.pages = [memory for layer in self.layers for memory in layer.mixer.pages]
+        self.states = [memory for layer in self.layers for memory in layer.mixer.states]
 
     def _load_head(self, blueprint: Blueprint) -> None:
         self.head = self.backend.linear(blueprint.head, precise=True)
@@ -102,12 +98,11 @@ class Decoder:
 
     def __call__(self, residual: Tensor, batch: Batch, rows: Tensor | None = None) -> Tensor:
         """Run embedded tokens, which are overwritten. The float32 logits of these `rows` of them, or of all."""
-        delta = None
+        deltas: list[Tensor] = []
         for layer in self.layers:
-            delta = layer(residual, delta, self.rope, batch)
-        assert delta is not None
+            deltas = layer(residual, deltas, self.rope, batch)
         if rows is not None:
-            residual, delta = residual[rows], delta[rows]
+            residual, deltas = residual[rows], [delta[rows] for delta in deltas]
         if not len(residual):
             return residual.new_empty(0, self.spec.vocabulary)
-        return self.head(self.ops.add_norm(residual, delta, self.norm))
+        return self.head(self.ops.add_norm(residual, deltas, self.norm))

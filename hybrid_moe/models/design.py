@@ -32,8 +32,9 @@ class Design(abc.ABC):
     def _needs(self, dense: int, embedding: int, kv_per_token: int, scratch_per_token: int) -> Needs:
         largest = max(layer.expert_bytes for layer in self.sizes.values())
         groups, size = ring_shape(largest, self.spec.experts)
-        for layout in self.layouts[:1]:  # inputs that are reordered for each pick, or rounded
+        for layout in self.layouts[:1]:  # inputs that are reordered for each pick, or rounded, and what adapters add
             extra = 4 * layout.hidden * layout.up_format.ordered + layout.inner * bool(layout.down_format.activations)
+            extra += 4 * layout.inner * bool(layout.rank)
             scratch_per_token += self.spec.top_k * extra
         sizes = dense, embedding, kv_per_token, scratch_per_token, groups * size * largest
         return Needs(self.sizes, self.spec.depth, *sizes, self.spec.context_limit)

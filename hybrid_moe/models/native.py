@@ -1,37 +1,38 @@
 """The design of a model that our own decoder runs."""
 
-from cpu_kernels.attention import PAGE, page_bytes
+from dataclasses import replace
+
 from hybrid_moe.checkpoint.inventory import Inventory
 from hybrid_moe.config import Config
 from hybrid_moe.models.architecture import Architecture
 from hybrid_moe.models.blueprint import read_blueprint
 from hybrid_moe.models.design import Design
+from hybrid_moe.models.reader import Reader
 from hybrid_moe.moe.hardware import Hardware
 from hybrid_moe.placement.budget import Needs
 
 
 class Native(Design):
     def __init__(self, architecture: Architecture, found: Inventory, config: Config) -> None:
-        self.architecture, self.spec = architecture, architecture.spec
-        self.blueprint = read_blueprint(found, architecture.spec, config)
+        self.architecture, self.spec, reader = architecture, architecture.spec, Reader(found, architecture.spec, config)
+        self.blueprint, self.dense, self._fp8_cache = (
+            read_blueprint(reader),
+            reader.dense,
+            config.kv_cache_dtype == "fp8",
+        )
         layers, self.stored = self.blueprint.layers, self.blueprint.embedding.dtype
         self.experts = {index: layer.experts for index, layer in enumerate(layers) if layer.router}
         self.router = layers[min(self.experts)].router
-        self.dense = [
-            *(matrix for layer in layers for part in (*layer.qkv, layer.output) for matrix in part.matrices),
-            *(m for layer in layers if not layer.router for e in layer.experts for m in (e.gate, e.up, e.down)),
-        ]
 
     def needs(self, hardware: Hardware) -> Needs:
-        spec, width = self.architecture.spec, hardware.activations(self.stored).itemsize
-        dense = sum(matrix.layout.nbytes for matrix in (*self.dense, *self.blueprint.head.matrices))
-        dense += len(self.experts) * 4 * spec.experts * spec.hidden
-        kv = (
-            page_bytes(spec.kv_heads, spec.head_dim) // PAGE
-            if hardware.backend == "cpu"
-            else 2 * spec.kv_heads * spec.head_dim * width
-        )
-        inner = max(spec.top_k * spec.inner, spec.dense_inner if spec.dense_layers else 0)
-        attention = 2 * (spec.heads + spec.kv_heads) * spec.head_dim
-        scratch = 4 * (spec.hidden + spec.experts) + width * ((4 + spec.top_k) * spec.hidden + inner + attention)
-        return self._needs(dense, self.blueprint.embedding.nbytes, spec.depth * kv + 4 * spec.head_dim, scratch)
+        spec, width, layers = self.architecture.spec, hardware.activations(self.stored).itemsize, self.blueprint.layers
+        dense = sum(layer.mixer.nbytes + (layer.mlp.layout.nbytes if layer.mlp else 0) for layer in layers)
+        dense += self.blueprint.head.layout.nbytes + len(self.experts) * 4 * spec.experts * spec.hidden
+        kv = sum(layer.mixer.cache_bytes(hardware.backend, 1 if self._fp8_cache else width) for layer in layers)
+        mlps = max(spec.top_k * spec.inner + spec.shared_inner, spec.dense_inner if spec.dense_layers else 0)
+        results = (spec.top_k + 2 * bool(spec.shared_inner)) * spec.hidden
+        # The allocator reuses the smaller of the two peaks only in part.
+        peaks = sorted([mlps + results, max(layer.mixer.scratch for layer in layers)])
+        scratch = 4 * (spec.hidden + spec.experts) + width * (5 * spec.hidden + peaks[1] + peaks[0] // 2)
+        needs = self._needs(dense, self.blueprint.embedding.nbytes, kv + 4 * spec.rotary, scratch)
+        return replace(needs, state=sum(layer.mixer.state_bytes for layer in layers))

@@ -1,23 +1,55 @@
-"""Decoder steps on the GPU: our Triton kernels, and cuBLAS for float weights."""
+"""Decoder steps on our Triton kernels."""
 
+from collections.abc import Sequence
+
+import torch
 from torch import Tensor
 
-from gpu_kernels import attention, norm
-from hybrid_moe.models.ops import Batch, Ops
+from cpu_kernels.attention import PAGE
+from gpu_kernels import attention, latent, norm, recurrent
+from hybrid_moe.models.ops import Batch, Heads, Ops, Recurrence
 from hybrid_moe.models.spec import Spec
 from hybrid_moe.moe.backend import Backend
 
 
+def _inputs(qkv: Tensor, cache: Tensor, rope: Tensor, batch: Batch) -> tuple[attention.Inputs, Tensor | None]:
+    inputs = attention.Inputs(qkv, cache, rope, batch.positions, batch.sequences, batch.page_table)
+    return inputs, None if batch.decoding else batch.spans
+
+
 class TritonOps(Ops):
-    def __init__(self, backend: Backend, spec: Spec) -> None:
+    def __init__(self, backend: Backend, spec: Spec, fp8_cache: bool = False) -> None:
         super().__init__(backend, spec)
-        self.span_tokens = attention.span_rows(spec.head_dim, self.device) * spec.kv_heads // spec.heads
+        self.cache_type = torch.int8 if fp8_cache else self.dtype
+        if not spec.latent:
+            self.span_tokens = attention.span_rows(spec.head_dim, self.device) * spec.kv_heads // spec.heads
 
-    def add_norm(self, residual: Tensor, delta: Tensor | None, weight: Tensor) -> Tensor:
-        return norm.add_norm(residual, delta, float(self.spec.residual_scale), weight, self.spec.epsilon, self.dtype)
+    def latent_cache(self, pages: int, dim: int) -> Tensor:
+        return torch.zeros(pages, PAGE, dim, dtype=self.cache_type, device=self.device)
 
-    def attention(self, qkv: Tensor, cache: Tensor, rope: Tensor, norms: list[Tensor], batch: Batch) -> Tensor:
-        spec, (q_norm, k_norm) = self.spec, norms or (None, None)
-        inputs = attention.Inputs(qkv, cache, rope, batch.positions, batch.sequences, batch.page_table)
-        spans = None if batch.decoding else batch.spans
-        return attention.attention(inputs, spans, q_norm, k_norm, spec.epsilon, spec.attention_scale, spec.window)
+    def states(self, slots: int, heads: int, key_dim: int, value_dim: int) -> Tensor:
+        return super().states(slots, heads, value_dim, key_dim)
+
+    def add_norm(self, residual: Tensor, deltas: Sequence[Tensor], weight: Tensor) -> Tensor:
+        return norm.add_norm(residual, deltas, float(self.spec.residual_scale), weight, self.spec.epsilon, self.dtype)
+
+    def norm(self, x: Tensor, weight: Tensor, epsilon: float) -> None:
+        norm.norm(x, weight, epsilon)
+
+    def gate(self, x: Tensor, gates: Tensor, silu: bool) -> None:
+        norm.gate(x, gates, silu)
+
+    def attention(self, qkv: Tensor, cache: Tensor, rope: Tensor, heads: Heads, batch: Batch) -> Tensor:
+        (inputs, spans), spec = _inputs(qkv, cache, rope, batch), self.spec
+        return attention.attention(
+            inputs, spans, heads.norms, heads.sinks, spec.epsilon, spec.attention_scale, heads.window
+        )
+
+    def latent_attention(
+        self, absorbed: Tensor, turning: Tensor, kv: Tensor, cache: Tensor, rope: Tensor, batch: Batch
+    ) -> Tensor:
+        inputs, spans = _inputs(kv, cache, rope, batch)
+        return latent.attend(inputs, absorbed, turning, spans, self.span_tokens, self.spec.attention_scale)
+
+    def recur(self, x: Tensor, layer: Recurrence, batch: Batch) -> Tensor:
+        return recurrent.recur(x, *layer, batch.runs, batch.positions)

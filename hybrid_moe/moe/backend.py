@@ -4,11 +4,13 @@ import abc
 import contextlib
 from collections.abc import Callable, Iterator, Mapping, Sequence
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from cpu_kernels.layout import ExpertLayout
 from cpu_kernels.pool import Pool
+from cpu_kernels.routing import Routing
 from hybrid_moe.checkpoint.matrix import Expert, Matrix, Projection
 from hybrid_moe.moe.cache import ExpertCache
 from hybrid_moe.moe.link import Link
@@ -28,18 +30,52 @@ class Backend(abc.ABC):
     def __init__(self, pool: Pool, device: torch.device, dtype: torch.dtype) -> None:
         self.pool, self.device, self.dtype = pool, device, dtype
         self.caches: list[ExpertCache] = []
+        self.choices = self._host_choices = torch.zeros(0, dtype=torch.int32, device="cpu")
         self.miss_share: float | str = "auto"
 
     @abc.abstractmethod
-    def linear(self, projection: Projection, precise: bool = False) -> Linear:
-        """Load a dense layer. A precise one returns float32."""
+    def _linear(self, projection: Projection, precise: bool) -> Linear: ...
 
     @abc.abstractmethod
-    def router(self, matrix: Matrix, top_k: int, renormalize: bool) -> Router: ...
+    def _add_updates(self, x: Tensor, updates: Tensor, rank: int, out: Tensor) -> None: ...
+
+    def linear(self, projection: Projection, precise: bool = False) -> Linear:
+        """Load a dense layer. A precise one returns float32."""
+        plain, rank = self._linear(projection, precise), projection.rank
+        if not rank:
+            return plain
+        updates = projection.updates().to(self.device)
+
+        def run(x: Tensor) -> Tensor:
+            self._add_updates(x, updates, rank, out := plain(x))
+            return out
+
+        return run
+
+    def expect_adapters(self, tokens: int) -> None:
+        """Before any weights are loaded. Passes will have at most this many tokens."""
+        self._host_choices = torch.full(
+            (tokens,), -1, dtype=torch.int32, device="cpu", pin_memory=self.device.type == "cuda"
+        )
+        self.choices = self._host_choices.to(self.device)
+
+    def choose_adapters(self, choices: np.ndarray) -> None:
+        """For each token of the next pass, or one for all of them, its adapter or -1."""
+        if len(self.choices):
+            self._host_choices.numpy()[: len(choices) if len(choices) > 1 else None] = choices
+            self._send(self._host_choices, self.choices)
+
+    @abc.abstractmethod
+    def router(self, matrix: Matrix, routing: Routing, correction: Tensor | None = None) -> Router:
+        """`correction` is float32 [experts], on the device."""
+
+    def _adopt(self, layer: Split) -> Split:
+        layer.choices, layer.cpu.choices = self.choices, self._host_choices.numpy()
+        return layer
 
     def fixed(self, experts: Sequence[Expert], on_gpu: Sequence[int], library: object = None) -> Split:
         """Memory for one layer whose experts never move."""
-        return Split(self.pool, experts, fixed_seats(self.device, experts, on_gpu, library))
+        return self._adopt(Split(self.pool, experts, fixed_seats(self.device, experts, on_gpu, library)))
 
     def _library(self, layout: ExpertLayout, count: int, top_k: int) -> object:
         return None
@@ -50,7 +86,7 @@ class Backend(abc.ABC):
         for layout in dict.fromkeys(experts[index][0].layout for index in sorted(plan.cached)):
             alike = {index: experts[index] for index in sorted(plan.cached) if experts[index][0].layout == layout}
             self.caches.append(ExpertCache(self.pool, self.device, alike, plan.on_gpu, top_k))
-            splits |= self.caches[-1].layers
+            splits |= {index: self._adopt(layer) for index, layer in self.caches[-1].layers.items()}
         return {
             i: splits.get(i)
             or self.fixed(own, plan.on_gpu[i], self._library(own[0].layout, len(plan.on_gpu[i]), top_k))
@@ -66,7 +102,8 @@ class Backend(abc.ABC):
         """Measure what the work is shared by. Again after the threads change."""
 
     def _send(self, source: Tensor, out: Tensor) -> None:
-        out.copy_(source)
+        if out is not source:
+            out.copy_(source)
 
     @contextlib.contextmanager
     def passing(self, tokens: int, decoding: bool) -> Iterator[None]:

@@ -5,15 +5,16 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
-from cpu_kernels import rows
+from cpu_kernels import lora
 from cpu_kernels.linear import linear
+from cpu_kernels.routing import Routing, route
 from hybrid_moe.checkpoint.matrix import Matrix, Projection
 from hybrid_moe.moe.backend import Backend, Linear, Router
 from hybrid_moe.moe.split import Split
 
 
 class CpuBackend(Backend):
-    def linear(self, projection: Projection, precise: bool = False) -> Linear:
+    def _linear(self, projection: Projection, precise: bool) -> Linear:
         pool, layout, weights = self.pool, projection.layout, projection.packed()
 
         def run(x: Tensor) -> Tensor:
@@ -23,17 +24,22 @@ class CpuBackend(Backend):
 
         return run
 
-    def router(self, matrix: Matrix, top_k: int, renormalize: bool) -> Router:
+    def _add_updates(self, x: Tensor, updates: Tensor, rank: int, out: Tensor) -> None:
+        self.pool.launch([lora.add(x.numpy(), updates.numpy(), rank, self.choices.numpy(), out.numpy())])
+
+    def router(self, matrix: Matrix, routing: Routing, correction: Tensor | None = None) -> Router:
         layout, pool, packed = matrix.layout, self.pool, Projection((matrix,)).packed()
 
-        def route(x: Tensor) -> tuple[Tensor, Tensor]:
+        def run(x: Tensor) -> tuple[Tensor, Tensor]:
             logits = x.new_empty(len(x), layout.outputs).numpy()
-            ids, weights = x.new_empty(len(x), top_k, dtype=torch.int32), x.new_empty(len(x), top_k)
-            choice = rows.route(logits, renormalize, ids.numpy(), weights.numpy())
+            ids, weights = x.new_empty(len(x), routing.top_k, dtype=torch.int32), x.new_empty(len(x), routing.top_k)
+            choice = route(
+                logits, routing, None if correction is None else correction.numpy(), ids.numpy(), weights.numpy()
+            )
             pool.launch([*linear(pool, layout, packed, x.numpy(), logits), choice])
             return ids, weights
 
-        return route
+        return run
 
     def start(self, layer: Split, x: Tensor, ids: Tensor, weights: Tensor) -> Callable[[], Tensor]:
         out = torch.empty_like(x)

@@ -13,6 +13,7 @@ from torch import Tensor
 
 from cpu_kernels.layout import ExpertLayout
 from cpu_kernels.pool import Pool
+from cpu_kernels.routing import Routing
 from hybrid_moe.checkpoint.loading import load_all
 from hybrid_moe.checkpoint.matrix import Expert, float_matrix, load_format
 from hybrid_moe.config import MAX_EXPERTS, MAX_TOP_K, canonical_keys, choice, number, read_config, switch, whole_number
@@ -212,7 +213,7 @@ class MoELayer(torch.nn.Module):
         experts = self._experts = Experts(gate, up, down, top_k=top_k, **others)
         self._backend = experts._backend
         with torch.inference_mode(False):
-            self._route = self._backend.router(float_matrix(scores), experts._top_k, renormalize)
+            self._route = self._backend.router(float_matrix(scores), Routing(experts._top_k, renormalize))
 
     def forward(self, x: Tensor) -> Tensor:
         """From [..., hidden] to the same shape, type and device."""

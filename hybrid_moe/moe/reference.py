@@ -8,15 +8,24 @@ from torch import Tensor
 from torch.nn.functional import linear
 
 from cpu_kernels.layout import BLOCK, PANEL, SWIGLU, Activation, ExpertLayout, Layout
+from cpu_kernels.routing import Routing
 from hybrid_moe.checkpoint.matrix import dequantize, scale_type
 
 Weights = tuple[Tensor, Tensor | None]  # [outputs, inputs], and the bias
 
 
-def route(logits: Tensor, top_k: int, renormalize: bool) -> tuple[Tensor, Tensor]:
-    """The int32 ids and float32 weights [tokens, top_k] of the largest softmax shares of logits [tokens, experts]."""
-    weights, ids = logits.float().softmax(-1).topk(top_k)
-    return ids.int(), weights / weights.sum(-1, keepdim=True) if renormalize else weights
+def route(logits: Tensor, routing: Routing, correction: Tensor | None = None) -> tuple[Tensor, Tensor]:
+    """The int32 ids and float32 weights [tokens, top_k], from logits [tokens, experts]."""
+    shares = logits.float().sigmoid() if routing.sigmoid else logits.float().softmax(-1)
+    groups = (shares if correction is None else shares + correction).unflatten(1, (routing.groups, -1))
+    if routing.top_groups < routing.groups:
+        worth = groups.topk(1 + routing.sigmoid).values.sum(2)
+        groups = groups.masked_fill(
+            worth.argsort(descending=True).argsort()[:, :, None] >= routing.top_groups, -torch.inf
+        )
+    ids = groups.flatten(1).topk(routing.top_k).indices
+    weights = shares.gather(1, ids)
+    return ids.int(), weights * routing.scale / (weights.sum(-1, keepdim=True) + 1e-20 if routing.renormalize else 1)
 
 
 def activate(kind: Activation, gate: Tensor, up: Tensor) -> Tensor:
@@ -76,7 +85,19 @@ def unpack_matrix(layout: Layout, packed: Tensor, dtype: torch.dtype) -> Weights
     return _unpack(layout, packed[: layout.order_offset].view(layout.panels, -1), packed[layout.order_offset :], dtype)
 
 
-def unpack_expert(layout: ExpertLayout, packed: Tensor, dtype: torch.dtype) -> list[Weights]:
+def unpack_update(packed: Tensor, rank: int, outputs: int, inputs: int) -> Tensor:
+    """B times A, in float32."""
+    values, middle = packed.view(torch.bfloat16).float(), rank * (inputs + -inputs % BLOCK)
+    return values[middle:].view(rank, -1)[:, :outputs].T @ values[:middle].view(rank, -1)[:, :inputs]
+
+
+def unpack_expert(layout: ExpertLayout, packed: Tensor, dtype: torch.dtype, adapter: int = -1) -> list[Weights]:
     sides, orders = packed[: layout.down_offset].view(layout.up.panels, 2, -1), packed[layout.order_offset :]
     gate, up = (_unpack(layout.up, sides[:, i], orders[i * layout.up.order_bytes :], dtype) for i in range(2))
-    return [gate, up, unpack_matrix(layout.down, packed[layout.down_offset :], dtype)]
+    found = [gate, up, unpack_matrix(layout.down, packed[layout.down_offset :], dtype)]
+    if adapter < 0:
+        return found
+    updates = packed[layout.updates_offset :].view(layout.adapters, 3, -1)[adapter]
+    return [
+        (w + unpack_update(u, layout.rank, *w.shape).to(dtype), b) for (w, b), u in zip(found, updates, strict=True)
+    ]

@@ -38,6 +38,7 @@ class Split:
         self.on_cpu: list[int] = np.flatnonzero((self.host_table < 0) | cached).tolist()  # all that the RAM holds
         self.most_on_gpu = min(self.count, len(self.slots))
         self.cpu = Experts(pool, self.layout, self.count, self.on_cpu)
+        self.choices: Tensor | None = None  # each token's adapter, on the device
         self.foresee: Callable[[Tensor], Tensor] | None = None  # likely ids, from an earlier layer's input
 
     @property

@@ -20,7 +20,12 @@ def compute_resident(layer: Split, x: Tensor, picks: Tensor | matmul.Sorted, inn
         layer.library(x, picks, layer.table, inner, results)
     else:
         matmul.experts(
-            layer.layout, matmul.Slots(layer.slots, layer.table, layer.most_on_gpu), x, picks, inner, results
+            layer.layout,
+            matmul.Slots(layer.slots, layer.table, layer.most_on_gpu, None, layer.choices),
+            x,
+            picks,
+            inner,
+            results,
         )
 
 
@@ -122,7 +127,7 @@ class Streamer:
             group = self._filling[0][1]
             group.filled.wait()
             if rows := int(counts[experts].sum()):
-                held = matmul.Slots(group.slots(layer, len(experts)), table, len(experts), rows)
+                held = matmul.Slots(group.slots(layer, len(experts)), table, len(experts), rows, layer.choices)
                 matmul.experts(layout, held, x, picks, inner, results)
             group.used.record()
             self._free.append(self._filling.popleft()[1])

@@ -47,8 +47,8 @@ def why_unfit(name: str, layout: ExpertLayout, dtype: torch.dtype, capability: C
     """What is wrong with these experts and activations, or with a GPU of this capability if one is known."""
     if name == "triton":
         return None
-    if layout.biased:
-        return "it takes no biases"
+    if layout.biased or layout.adapters:
+        return "it takes no biases and no adapters"
     own = str(dtype).removeprefix("torch.")
     for form in dict.fromkeys((layout.up_format, layout.down_format)):
         if name == "humming" and (not form.integer or form.zeros or form.ordered or form.scale != own):

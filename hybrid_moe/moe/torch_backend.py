@@ -1,11 +1,13 @@
 """The slow reference: plain PyTorch plays the GPU's part, on either device, beside the real CPU engine."""
 
+import functools
 from collections.abc import Callable
 
 import torch
 from torch import Tensor
 
 from cpu_kernels.pool import Job
+from cpu_kernels.routing import Routing
 from hybrid_moe.checkpoint.matrix import Matrix, Projection
 from hybrid_moe.moe import reference
 from hybrid_moe.moe.backend import Backend, Linear, Router
@@ -14,17 +16,28 @@ from hybrid_moe.moe.split import Split
 
 
 class TorchBackend(Backend):
-    def linear(self, projection: Projection, precise: bool = False) -> Linear:
+    def _linear(self, projection: Projection, precise: bool) -> Linear:
         layout, dtype = projection.layout, torch.float32 if precise else self.dtype
         packed = torch.from_numpy(projection.packed()).to(self.device)
         return lambda x: torch.nn.functional.linear(x.to(dtype), *reference.unpack_matrix(layout, packed, dtype))
 
-    def router(self, matrix: Matrix, top_k: int, renormalize: bool) -> Router:
-        weight = matrix.floats().to(self.device, torch.float32)
-        return lambda x: reference.route(x.float() @ weight.T, top_k, renormalize)
+    def _add_updates(self, x: Tensor, updates: Tensor, rank: int, out: Tensor) -> None:
+        choices = self.choices[torch.arange(len(x)).clamp(max=len(self.choices) - 1)]
+        for adapter, update in enumerate(updates):
+            out[choices == adapter] += (
+                x[choices == adapter] @ reference.unpack_update(update, rank, out.shape[1], x.shape[1]).to(x.dtype).T
+            )
+
+    def router(self, matrix: Matrix, routing: Routing, correction: Tensor | None = None) -> Router:
+        logits = self.linear(Projection((matrix,)), precise=True)
+        return lambda x: reference.route(logits(x), routing, correction)
+
+    @staticmethod
+    def _matrices(layer: Split, adapter: int, x: Tensor, slot: int) -> list[reference.Weights]:
+        return reference.unpack_expert(layer.layout, layer.slots[slot], x.dtype, adapter)
 
     def start(self, layer: Split, x: Tensor, ids: Tensor, weights: Tensor) -> Callable[[], Tensor]:
-        reply = torch.empty(x.shape, dtype=torch.float32, device="cpu")
+        layout, reply = layer.layout, torch.empty(x.shape, dtype=torch.float32, device="cpu")
         slots = torch.where(ids >= 0, layer.table[ids], -1)
         arrays = (tensor.cpu().numpy() for tensor in (x.float(), ids.where(slots < 0, -1), weights, reply))
         self.pool.submit(Job(layer.cpu.stages(*arrays)))
@@ -32,13 +45,11 @@ class TorchBackend(Backend):
             if layer in cache.rows:
                 last = ids[-NOTED_TOKENS:].flatten()
                 cache.noted[cache.rows[layer], : len(last)] = last
-        out = reference.routed_experts(
-            x,
-            slots,
-            weights,
-            lambda slot: reference.unpack_expert(layer.layout, layer.slots[slot], x.dtype),
-            layer.layout.activation,
-        )
+        out, choices = reply.new_zeros(x.shape, device=self.device), self.choices[: len(x), None] if layout.rank else -1
+        for adapter in range(-1, layout.adapters):
+            matrices = functools.partial(self._matrices, layer, adapter, x)
+            own = slots.where(torch.as_tensor(choices == adapter, device=self.device), -1)
+            out += reference.routed_experts(x, own, weights, matrices, layout.activation)
 
         def finish() -> Tensor:
             self.pool.sync()

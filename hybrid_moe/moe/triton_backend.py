@@ -10,7 +10,9 @@ from torch import Tensor
 
 from cpu_kernels.layout import ExpertLayout
 from cpu_kernels.pool import Pool
-from gpu_kernels import handoff, matmul, routing
+from cpu_kernels.routing import Routing
+from gpu_kernels import handoff, lora, matmul
+from gpu_kernels.routing import route, sort
 from hybrid_moe.checkpoint.matrix import Matrix, Projection
 from hybrid_moe.moe.backend import Backend, Linear, Router
 from hybrid_moe.moe.handoff import FLAG_TOKENS, Handoff
@@ -59,7 +61,7 @@ class TritonBackend(Backend):
         kind = LIBRARIES.get(self._chosen[layout]) if count else None
         return kind(layout, count, self.device, self.dtype) if kind else None
 
-    def linear(self, projection: Projection, precise: bool = False) -> Linear:
+    def _linear(self, projection: Projection, precise: bool) -> Linear:
         layout, dtype = projection.layout, torch.float32 if precise else self.dtype
         if layout.format.quantized or self.device.type != "cuda":
             weights = torch.from_numpy(projection.packed()).to(self.device)
@@ -83,9 +85,13 @@ class TritonBackend(Backend):
             return lambda x: torch.mm(x, weight.T, out_dtype=torch.float32)
         return lambda x: torch.nn.functional.linear(x, weight, bias)
 
-    def router(self, matrix: Matrix, top_k: int, renormalize: bool) -> Router:
-        weight = matrix.floats().to(self.device, self.dtype)
-        return lambda x: routing.route(x, weight, top_k, renormalize)
+    def _add_updates(self, x: Tensor, updates: Tensor, rank: int, out: Tensor) -> None:
+        lora.add(x, updates, rank, self.choices, out)
+
+    def router(self, matrix: Matrix, routing: Routing, correction: Tensor | None = None) -> Router:
+        weight, bias = matrix.floats(), matrix.bias.tensor().to(self.device, torch.float32) if matrix.bias else None
+        weight = weight.to(self.device, self.dtype if weight.itemsize == 2 else torch.float32)
+        return lambda x: route(x, weight, routing, bias, correction)
 
     def prepare(self, layers: Sequence[Split], top_k: int, capacity: int) -> None:
         for layer in layers:
@@ -139,7 +145,7 @@ class TritonBackend(Backend):
         if not layer.most_on_gpu:
             return None
         inner, results = (x.new_empty(ids.numel(), width) for width in (layer.layout.inner, layer.layout.hidden))
-        picks = ids if len(x) == 1 and not layer.library else routing.sort(ids, layer.count)
+        picks = ids if len(x) == 1 and not layer.library else sort(ids, layer.count)
         compute_resident(layer, x, picks, inner, results)
         return results
 

@@ -37,6 +37,7 @@ class Needs:
     scratch_per_token: int
     ring: int  # for streaming experts to the GPU
     context_limit: int
+    state: int = 0  # of one sequence in recurrent layers
 
 
 @dataclass(frozen=True)
@@ -47,6 +48,7 @@ class Plan:
     chunk: int
     gpu_experts: int  # bytes
     cpu_experts: int
+    states: int = 0  # slots of recurrent state
     spare_ram: float = math.inf
     cached: frozenset[int] = frozenset()  # layers whose GPU experts only start as `on_gpu` says, and are in RAM too
 
@@ -112,9 +114,14 @@ def _in_ram(needs: Needs, on_gpu: Mapping[int, Share]) -> int:
     return sum(layer.experts * layer.expert_bytes for layer in needs.layers.values()) - _bytes(needs, on_gpu)
 
 
+def _states(config: Config, needs: Needs) -> int:
+    """One for each sequence of a batch, and two more, so that prompts can be kept even then."""
+    return (config.max_batch + 2) * bool(needs.state)
+
+
 def make_plan(config: Config, needs: Needs, on_gpu: Mapping[int, tuple[int, ...]], cache: int, chunk: int) -> Plan:
     context = config.max_context if isinstance(config.max_context, int) else min(cache, needs.context_limit)
-    return Plan(on_gpu, context, cache, chunk, _bytes(needs, on_gpu), _in_ram(needs, on_gpu))
+    return Plan(on_gpu, context, cache, chunk, _bytes(needs, on_gpu), _in_ram(needs, on_gpu), _states(config, needs))
 
 
 def _check_ram(config: Config, needed: int, ram: int, other_fix: str) -> int:
@@ -152,7 +159,7 @@ def adapt(config: Config, needs: Needs, plan: Plan) -> Plan:
 
 def _carve(config: Config, needs: Needs, asked: int, ring: int, fills: bool, budget: int) -> tuple[int, int, int]:
     """Tokens in the cache and a chunk, and the bytes left for experts. `fills`: whether any layer is on "auto"."""
-    room = budget - _GPU_MARGIN - needs.dense - ring
+    room = budget - _GPU_MARGIN - needs.dense - ring - needs.state * _states(config, needs)
     cache = _cache(config, needs, room - _LEAST_CHUNK * needs.scratch_per_token)
     room -= cache * needs.kv_per_token
     chunk = _chunk(config, needs, cache, _GPU_CHUNK, (room - asked) / (1 + fills))
@@ -191,7 +198,7 @@ def plan_for_cpu(config: Config, needs: Needs, ram: int, stand_in: bool) -> Plan
     """With `stand_in`, a backend on the CPU plays the GPU's part, and "auto" gives it every expert."""
     shares = _shares(config, needs)
     on_gpu = _fill(needs, shares, float("inf")) if stand_in else dict.fromkeys(shares, ())
-    weights = needs.dense + needs.embedding + _in_ram(needs, {})
+    weights = needs.dense + needs.embedding + _in_ram(needs, {}) + needs.state * _states(config, needs)
     room = ram - _RAM_MARGIN - weights
     cache = _cache(config, needs, room / 2)
     chunk = _chunk(config, needs, cache, _CPU_CHUNK, room / 4)

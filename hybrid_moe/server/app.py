@@ -128,12 +128,18 @@ class Server:
 
     async def _models(self, request: web.Request) -> web.Response:
         model, date = self.service.model, time.strftime("%Y-%m-%dT%H:%M:%SZ", time.gmtime(self._started))
-        entry = {"id": model.name, "object": "model", "created": self._started, "owned_by": "hybrid-moe"}
-        entry |= {"type": "model", "display_name": model.name, "created_at": date}
-        entry["max_model_len"] = model.session.runner.context
-        return web.json_response(
-            entry if request.match_info else {"object": "list", "data": [entry], "has_more": False}
-        )
+        fields = {
+            "object": "model",
+            "created": self._started,
+            "owned_by": "hybrid-moe",
+            "type": "model",
+            "created_at": date,
+        }
+        fields["max_model_len"] = model.session.runner.context
+        entries = {name: {"id": name, "display_name": name, **fields} for name in (model.name, *model.session.adapters)}
+        if request.match_info:
+            return web.json_response(entries.get(request.match_info["name"]) or entries[model.name])
+        return web.json_response({"object": "list", "data": list(entries.values()), "has_more": False})
 
     async def _health(self, request: web.Request) -> web.Response:
         self.service.check()

@@ -1,14 +1,17 @@
 """A conversation in the terms that all three chat APIs are translated to, and the prompt that it becomes."""
 
 import contextlib
+import itertools
 import json
 import re
-from dataclasses import dataclass, field
+from collections.abc import Iterator
+from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
 from hybrid_moe.engine.text import Text
 from hybrid_moe.errors import HybridMoeError, quoted
-from hybrid_moe.server.dialects import END_THINK, GRANITE, THINK, Call, Dialect, find_dialect, loads
+from hybrid_moe.server import harmony
+from hybrid_moe.server.dialects import END_THINK, GRANITE, HARMONY, KIMI, THINK, Call, Dialect, find_dialect, loads
 from hybrid_moe.server.fields import ApiError, Fields, check_depth
 
 # Some agents begin the system prompt with a line that differs in each request, which would defeat the prefix cache.
@@ -53,6 +56,7 @@ class Rendered(NamedTuple):
     dialect: Dialect | None
     forced: str  # the end of the text, which is also the start of a call
     continues: bool = False  # whether the answer goes on from text
+    harmony: bool = False
 
 
 def past_call(name: str, arguments: Any, param: str) -> Call:
@@ -77,11 +81,42 @@ def _message(turn: Turn, dialect: Dialect | None) -> dict[str, Any]:
     return message | {k: v for k, v in (("reasoning_content", turn.reasoning), ("tool_call_id", turn.answers)) if v}
 
 
-def _messages(turns: list[Turn], dialect: Dialect | None) -> list[dict[str, Any]]:
-    """Templates take one system message, at the start."""
+def _numbered(turns: list[Turn]) -> Iterator[Turn]:
+    """Kimi reads a call's name from its id."""
+    ids, counter = dict[str, str](), itertools.count()
+    for turn in turns:
+        ids |= {key: f"functions.{call.name}:{next(counter)}" for key, call in turn.calls}
+        yield replace(
+            turn, calls=[(ids[key], call) for key, call in turn.calls], answers=ids.get(turn.answers, turn.answers)
+        )
+
+
+def _messages(turns: list[Turn], dialect: Dialect | None, notice: str = "") -> list[dict[str, Any]]:
+    """Templates take one system message, at the start. It ends with the `notice`."""
     count = next((index for index, turn in enumerate(turns) if turn.role != "system"), len(turns))
-    system = "\n\n".join(filter(None, (_BILLING.sub("", turn.text) for turn in turns[:count])))
-    return [_message(turn, dialect) for turn in [*[Turn("system", system)] * bool(system), *turns[count:]]]
+    system = "\n\n".join(filter(None, (*(_BILLING.sub("", turn.text) for turn in turns[:count]), notice)))
+    rest = _numbered(turns[count:]) if dialect is KIMI else turns[count:]
+    messages = [_message(turn, dialect) for turn in [*[Turn("system", system)] * bool(system), *rest]]
+    return list(harmony.history(messages)) if dialect is HARMONY else messages
+
+
+def _notice(tools: list[Function], dialect: Dialect) -> str:
+    """For a template that writes past calls, but not the tools themselves, as DeepSeek's do."""
+    listed = "".join(
+        f"### {t.name}\nDescription: {t.description}\n\nParameters: {json.dumps(t.parameters)}\n\n" for t in tools
+    )
+    ending = "\n```" * ("```" in dialect.named) + f"{dialect.inner[-1]}{dialect.closer}"
+    call = f"{dialect.openers[0]}{dialect.begin}NAME{dialect.named}JSON_ARGUMENTS{ending}"
+    return f"## Tools\nYou can call these tools:\n\n{listed}To call one, write exactly:\n{call}"
+
+
+def _prompt(chat: Conversation, text: Text, template: str, dialect: Dialect | None, tools: list[Any] | None) -> str:
+    unlisted = tools and dialect and dialect.inner and not re.search(r"\btools\b", template)
+    messages = _messages(chat.turns, dialect, _notice(chat.tools, dialect) if unlisted and dialect else "")
+    if dialect and dialect.inner and not re.search(r"arguments\W*\| ?tojson|\.items\(|\| ?items", template):
+        for call in (call["function"] for message in messages for call in message.get("tool_calls", [])):
+            call["arguments"] = json.dumps(call["arguments"], ensure_ascii=False)  # it pastes them in as text
+    return text.render(messages, tools, chat.variables)
 
 
 def _forced(chat: Conversation, dialect: Dialect | None) -> str:
@@ -103,10 +138,15 @@ def render(chat: Conversation, text: Text) -> Rendered:
         dialect = find_dialect(template)
         if tools and not dialect:
             raise ApiError("This model's chat template has no known format for tool calls. Send no tools.", "tools")
-        prompt = text.render(_messages(chat.turns, dialect), tools, chat.variables)
+        prompt = _prompt(chat, text, template, dialect, tools)
     except HybridMoeError as error:
         raise ApiError(str(error), "messages") from None
-    dialect = dialect if tools else None
+    channels, dialect = dialect is HARMONY, dialect if tools else None
+    if channels:
+        forced, begun = _forced(chat, dialect), harmony.FINAL + chat.begun if chat.begun else ""
+        return Rendered(
+            prompt + (forced or begun), "text" if begun and not forced else "header", dialect, forced, True, True
+        )
     forced, thinking = _forced(chat, dialect), prompt.rstrip().endswith(THINK)
     if forced or chat.begun:
         return Rendered(prompt + f"\n{END_THINK}\n\n" * thinking + chat.begun + forced, "text", dialect, forced, True)

@@ -114,6 +114,7 @@ class ResponseFormat(JsonSchema):
 class Generation(Sampling):
     """The fields that all four APIs share."""
 
+    model: Any = None  # an adapter's name; any other gets the model itself
     stream: bool = False
     max_tokens: int | None = Field(None, ge=0)
     chat_template_kwargs: dict[str, Any] = {}

@@ -1,6 +1,7 @@
 """Holds an answer to a JSON schema, through llguidance."""
 
 import functools
+import re
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -13,23 +14,24 @@ from hybrid_moe.engine.sampling import Logits, NotFiniteError
 from hybrid_moe.engine.text import Text
 from hybrid_moe.errors import ConfigError, one_line
 from hybrid_moe.server.conversation import Rendered
-from hybrid_moe.server.dialects import END_THINK, THINK
+from hybrid_moe.server.dialects import END_THINK, MESSAGE, THINK
 from hybrid_moe.server.fields import ApiError
 
 # A model that is unsure may write nothing but white space, and one that may not indent tends to close its object.
 _LAYOUT: Any = {"whitespace_flexible": True, "whitespace_pattern": r" |\n[ \t]{0,40}", "coerce_one_of": True}
+_ANSWER = re.compile(r"<\|channel\|>final(\s*<\|constrain\|>\w*)?\s*<\|message\|>$")
 
 
 class Vocabulary:
     def __init__(self, text: Text, size: int) -> None:
-        self._text, self._size, self.added = text, size, text.added_tokens
+        self.text, self._size, self.added = text, size, text.added_tokens
 
     @functools.cached_property
     def tokens(self) -> llguidance.LLTokenizer:
         """Takes about a second."""
         try:
-            size = max(self._size, len(self._text.tokenizer))
-            return llguidance.hf.from_tokenizer(self._text.tokenizer, size, sorted(self._text.stops) or None)
+            size = max(self._size, len(self.text.tokenizer))
+            return llguidance.hf.from_tokenizer(self.text.tokenizer, size, sorted(self.text.stops) or None)
         except ValueError as error:
             raise ApiError(f"Schemas and logprobs do not work with this tokenizer: {one_line(error)}.") from None
 
@@ -55,13 +57,19 @@ class Constrained:
     ) -> None:
         self._sample, self._matcher, self._added = sample, matcher.deep_copy(), vocabulary.added
         self._free = form.state == "reasoning"
-        self._calls = self._tokens(form.dialect.openers if form.dialect else ())
+        self._calls = self._tokens(form.dialect.openers if form.dialect and not form.harmony else ())
+        self._decode, self._header = vocabulary.text.decode, list[int]() if form.state == "header" else None
         self._exits = self._calls + self._tokens([THINK] * (form.state == "start" and END_THINK in self._added))
 
     def _tokens(self, markers: Sequence[str]) -> list[int]:
         return [self._added[marker] for marker in markers if marker in self._added]
 
     def __call__(self, logits: Logits) -> int:
+        if self._header is not None:  # free until the answer's channel has opened
+            self._header = [*self._header[-32:], token := self._sample(logits)]
+            if token == self._added.get(MESSAGE) and _ANSWER.search(self._decode(self._header, self._added)):
+                self._header = None
+            return token
         if self._free:
             token = self._sample(logits)
             if token == self._added.get(END_THINK):

@@ -12,9 +12,10 @@ from hybrid_moe.engine.text import TextStream, required
 from hybrid_moe.errors import ConfigError
 from hybrid_moe.server.choice import Choice, Update
 from hybrid_moe.server.conversation import Conversation, Rendered, render
-from hybrid_moe.server.dialects import END_THINK, THINK, Schemas
+from hybrid_moe.server.dialects import END_THINK, HARMONY, THINK, Schemas
 from hybrid_moe.server.fields import MAX_CHOICES, ApiError, Generation, Sampling
 from hybrid_moe.server.grammar import Constrained, Vocabulary
+from hybrid_moe.server.harmony import HarmonySplitter
 from hybrid_moe.server.markup import Splitter
 
 _CHARACTERS_A_TOKEN = 32  # far above any real text, so that a huge prompt is refused without tokenizing it
@@ -48,6 +49,7 @@ class Usage(NamedTuple):
 class Job:
     choices: list[Choice]
     n: int  # neighbours that share a prompt
+    model: str  # or its adapter
     id: str = field(default_factory=lambda: secrets.token_hex(12))
     created: int = field(default_factory=lambda: int(time.time()))
 
@@ -89,6 +91,7 @@ class Model:
         size = self.session.runner.spec.vocabulary
         if not all(0 <= token < size for token in given.logit_bias):
             raise ApiError(f"Its keys must be token ids, from 0 to {size - 1}.", "logit_bias")
+        options["adapter"] = given.model if given.model in self.session.adapters else None
         options |= {"top_k": 0} if given.top_k == -1 else {}
         return options | ({} if given.seed is None else {"seed": (given.seed + index) % 2**64})
 
@@ -113,8 +116,8 @@ class Model:
             raise ApiError(f"This model's {END_THINK} is not one token, so turn reasoning off.", wishes.schema_param)
         if wishes.top_logprobs is not None:
             self.vocabulary.spell(0)  # ready before the event loop needs it
-        markers = [] if form.state == "text" else [THINK, END_THINK]
-        markers += [*form.dialect.openers, form.dialect.closer or ""] if form.dialect else []
+        markers, dialect = [] if form.state == "text" else [THINK, END_THINK], HARMONY if form.harmony else form.dialect
+        markers += [*dialect.openers, dialect.closer or "", *dialect.inner] if dialect else []
         decode, choices = functools.partial(self.text.decode, shown=markers), []
         for index, ids in enumerate(ids for ids in prompts for _ in range(wishes.n)):
             limit = self.session.runner.context if wishes.max_tokens is None else wishes.max_tokens
@@ -125,14 +128,17 @@ class Model:
             if matcher and not form.forced:
                 request.sample = Constrained(request.sample, matcher, self.vocabulary, form)
             stream = TextStream(decode, ids if form.continues else [])
-            choice = Choice(
-                index, request, stream, Splitter(form.state, form.dialect, schemas), wishes.stops, form.forced
+            splitter = (
+                HarmonySplitter(form.state, bool(form.dialect))
+                if form.harmony
+                else Splitter(form.state, form.dialect, schemas)
             )
+            choice = Choice(index, request, stream, splitter, wishes.stops, form.forced)
             choice.one_call = wishes.one_call
             if wishes.top_logprobs is not None:
                 choice.record_likelihoods(wishes.top_logprobs, wishes.score_prompt)
             choices.append(choice)
-        return Job(choices, wishes.n)
+        return Job(choices, wishes.n, given.model if given.model in self.session.adapters else self.name)
 
     def chat(self, given: Generation, wishes: Wishes, conversation: Conversation, param: str = "messages") -> Job:
         form, schemas = render(conversation, self.text), {tool.name: tool.parameters for tool in conversation.tools}

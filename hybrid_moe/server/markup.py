@@ -15,13 +15,13 @@ class Words(NamedTuple):
 Part = Words | Call
 
 
-def _first(text: str, markers: Sequence[str]) -> tuple[int, str] | None:
+def first_marker(text: str, markers: Sequence[str]) -> tuple[int, str] | None:
     """The marker that is complete first, so that the result does not depend on how the text was cut."""
     found = [(at + len(marker), at, marker) for marker in markers if (at := text.find(marker)) >= 0]
     return min(found)[1:] if found else None
 
 
-def _settled(text: str, markers: Sequence[str]) -> int:
+def settled(text: str, markers: Sequence[str]) -> int:
     """How much of the text cannot be the start of a marker."""
     tail = range(max(0, len(text) - max(map(len, markers), default=0)), len(text))
     initials = {marker[0] for marker in markers}
@@ -36,10 +36,10 @@ class StopFilter:
     def add(self, text: str, final: bool) -> str:
         """What may be shown. Nothing is, from a stop string on."""
         text = "" if self.found else self._held + text
-        if match := _first(text, self._stops):
+        if match := first_marker(text, self._stops):
             self.found = match[1]
             return text[: match[0]]
-        end = len(text) if final else _settled(text, self._stops)
+        end = len(text) if final else settled(text, self._stops)
         self._held = text[end:]
         return text[:end]
 
@@ -72,12 +72,12 @@ class Splitter:
 
     def _until(self, kind: Literal["reasoning", "text"], markers: Sequence[str], then: str, final: bool) -> list[Part]:
         text = self._held.lstrip() if self._trim else self._held
-        if match := _first(text, markers):
+        if match := first_marker(text, markers):
             at, self._opener = match
             shown, self._held = text[:at].rstrip(), text[at + len(self._opener) :]
             self._state, self._trim, self._searched = then, True, 0
         else:
-            shown = text if final or not markers else text[: _settled(text, markers)].rstrip()
+            shown = text if final or not markers else text[: settled(text, markers)].rstrip()
             self._held, self._trim = text[len(shown) :], self._trim and not shown
         return [Words(kind, shown)] if shown else []
 

@@ -64,7 +64,7 @@ def test_a_missing_scale(folder):
         ({"quantization_config": {"quant_method": "gptq", "bits": "many"}}, "damaged"),
         ({"num_experts_per_tok": 7}, "7 of only 6"),
         ({"hidden_size": "wide"}, "config.json is damaged"),
-        ({"hidden_act": "relu"}, "activation is 'relu'"),
+        ({"hidden_act": "relu"}, "activation is no kind of SwiGLU"),
         ({"quantization_config": {"quant_method": "bitsandbytes"}}, "bitsandbytes"),
     ],
 )

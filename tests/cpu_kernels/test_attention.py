@@ -10,8 +10,9 @@ from tests.weights import row_error
 
 @pytest.mark.parametrize("case", CASES, ids=str)
 def test_attention_matches_float64(pool, case):
-    qkv, rope, norms, page_table, expected = problem(case)
+    qkv, rope, norms, sinks, page_table, expected = problem(case)
     fixed = {"rope": rope, "page_table": page_table} | ({"q_norm": norms[0], "k_norm": norms[1]} if case.normed else {})
+    fixed |= {"sinks": sinks} if case.sinks else {}
     fixed["cache"] = torch.zeros(8, page_bytes(case.kv_heads, case.head_dim), dtype=torch.uint8)
     for start, end in PIECES:
         out = torch.full((2 * (end - start), case.heads * case.head_dim), np.nan)

@@ -8,9 +8,10 @@ from cpu_kernels.activation import activate, activation_at, describe_activation
 from cpu_kernels.isa import supported
 from cpu_kernels.jit import Kernel
 from cpu_kernels.pool import Job, Pool
+from cpu_kernels.routing import route as choose
 from hybrid_moe.moe.activations import named_activation
 from hybrid_moe.moe.reference import route
-from tests.weights import FORMULAS, row_error
+from tests.weights import FORMULAS, ROUTINGS, row_error
 
 
 def run(stage):
@@ -21,18 +22,22 @@ def test_add_norm_matches_torch():
     rng = torch.Generator().manual_seed(0)
     residual, delta, weight = torch.randn(5, 100, generator=rng), torch.randn(5, 100, generator=rng), torch.rand(100)
     total, out = residual.double() + 0.25 * delta, np.empty((5, 100), np.float32)
-    run(rows.add_norm(residual.numpy(), delta.numpy(), 0.25, weight.numpy(), 1e-2, out))
+    run(rows.add_norm(residual.numpy(), [delta.numpy()] * 2, 0.125, weight.numpy(), 1e-2, out))
     assert row_error(residual, total) < 1e-6
     assert row_error(out, torch.rms_norm(total, [100], weight.double(), 1e-2)) < 1e-6
 
 
-@pytest.mark.parametrize("renormalize", [False, True])
-@pytest.mark.parametrize("spread", [3, 300])  # at 300, most shares round to zero
-def test_route_matches_the_reference(renormalize, spread):
-    logits = torch.randn(9, 60, generator=torch.Generator().manual_seed(1)) * spread
+@pytest.mark.parametrize("routing", ROUTINGS, ids=str)
+@pytest.mark.parametrize("spread", [3, 300])  # at 300, most shares of a softmax round to zero
+def test_route_matches_the_reference(routing, spread):
+    rng = torch.Generator().manual_seed(1)
+    logits, correction = (
+        torch.randn(9, 60, generator=rng) * spread,
+        torch.randn(60, generator=rng) / 4 if routing.sigmoid else None,
+    )
     ids, weights = np.empty((9, 6), np.int32), np.empty((9, 6), np.float32)
-    run(rows.route(logits.numpy(), renormalize, ids, weights))
-    expected_ids, expected = route(logits, 6, renormalize)
+    run(choose(logits.numpy(), routing, correction.numpy() if routing.sigmoid else None, ids, weights))
+    expected_ids, expected = route(logits, routing, correction)
     assert np.array_equal(ids[expected > 1e-30], expected_ids[expected > 1e-30])
     assert all(len(set(row)) == 6 for row in ids)
     assert row_error(weights, expected) < 1e-5

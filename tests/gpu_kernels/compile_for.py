@@ -9,7 +9,21 @@ from triton.runtime import driver
 from triton.runtime.jit import JITFunction
 
 from cpu_kernels.layout import ExpertLayout, Format
-from gpu_kernels import attention, cache, handoff, inputs, matmul, matvec, norm, routing, target
+from cpu_kernels.routing import Routing
+from gpu_kernels import (
+    attention,
+    cache,
+    handoff,
+    inputs,
+    latent,
+    lora,
+    matmul,
+    matvec,
+    norm,
+    recurrent,
+    routing,
+    target,
+)
 
 CAPABILITY = int(sys.argv[1])
 SHARED_BYTES = (227 if CAPABILITY == 90 else 99) << 10
@@ -55,8 +69,8 @@ def compile_the_rest(tokens):
     x, ids, weights, table = zeros(tokens, 2048), ints(tokens, 8), floats(tokens, 8), ints(128)
     words = [zeros(1, dtype=torch.int64) for _ in range(6)]
     mailbox, flags = handoff.Mailbox(x.float(), ids, weights, x.float(), words[0]), handoff.Flags(*words[1:])
-    norm.add_norm(x.float(), x, 1.0, floats(2048), 1e-6, x.dtype)
-    routing.route(x, zeros(128, 2048), 8, True)
+    norm.add_norm(x.float(), [x], 1.0, floats(2048), 1e-6, x.dtype)
+    routing.route(x, zeros(128, 2048), Routing(8, True, True, 8, 4), floats(128), floats(128))
     handoff.dispatch(x, ids, weights, table, mailbox, flags, 1 << 40)
     handoff.collect(zeros(8 * tokens, 2048), ids, weights, table, x, mailbox.reply, flags, 1.0)
     handoff.wait(flags, 1.0)
@@ -64,15 +78,20 @@ def compile_the_rest(tokens):
     handoff.post_misses(ids[:1], table, table)
     cache.take(ids, table, *[cache.Ledger(*[table] * 5)] * 2, table, 0, 128)
     cache.fetch(table, zeros(2, 4, dtype=torch.int64), ints(1, 4096))
-    given = attention.Inputs(
-        zeros(tokens, 40 * 128), zeros(2, 4, 2, 64, 128), floats(9, 128), ints(tokens), ints(tokens), ints(1, 2)
-    )
-    attention.attention(given, ints(2, 2) if tokens > 1 else None, floats(128), floats(128), 1e-6, 0.1, 1 << 30)
+    places, spans = (ints(tokens), ints(tokens), ints(1, 2)), ints(2, 2) if tokens > 1 else None
+    for dim, kind in ((128, torch.bfloat16), (256, torch.int8)):
+        given = attention.Inputs(zeros(tokens, 40 * dim), zeros(2, 4, 2, 64, dim, dtype=kind), floats(9, 64), *places)
+        attention.attention(given, spans, [floats(dim)] * 2, floats(32), 1e-6, 0.1, 1 << 30)
+    given = attention.Inputs(zeros(tokens, 576), zeros(2, 64, 576), floats(9, 64), *places)
+    latent.attend(given, zeros(tokens, 128, 512), zeros(tokens, 128, 192)[:, :, 128:], spans, 64, 0.1)
+    states = floats(2, 3, 8192), floats(2, 32, 128, 128)
+    recurrent.recur(zeros(tokens, 12352), floats(4, 8192), floats(32), floats(32), *states, ints(1, 5), ints(tokens))
+    lora.add(x, zeros(2, 4096, dtype=torch.int16), 16, table, x)
 
 
 driver.set_active(Driver())
 JITFunction.run = compile_only
-for module in (attention, cache, handoff, inputs, matmul, matvec, target):
+for module in (latent, recurrent, attention, cache, handoff, inputs, matmul, matvec, target):
     module.target = lambda device: target.Target(True, 128, SHARED_BYTES, CAPABILITY >= 90, CAPABILITY >= 89)
 for form, tokens in [
     (Format("int4", 32), 1),

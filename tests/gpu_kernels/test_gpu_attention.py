@@ -10,12 +10,12 @@ from tests.weights import row_error
 
 @pytest.mark.parametrize("case", CASES, ids=str)
 def test_attention_matches_float64(device, dtype, case):
-    qkv, rope, norms, page_table, expected = (tensor.to(device) for tensor in problem(case))
+    qkv, rope, norms, sinks, page_table, expected = (tensor.to(device) for tensor in problem(case))
     cache = torch.zeros(8, case.kv_heads, 2, 64, case.head_dim, dtype=dtype, device=device)
     span = span_rows(case.head_dim, device) // (case.heads // case.kv_heads)
     for start, end in PIECES:
         positions, sequences, spans = (tensor.to(device) for tensor in metadata(start, end, span))
         inputs = Inputs(qkv[:, start:end].flatten(0, 1).to(dtype), cache, rope, positions, sequences, page_table)
-        settings = *(norms if case.normed else (None, None)), EPSILON, case.head_dim**-0.5, case.window
+        settings = list(norms) * case.normed, sinks if case.sinks else None, EPSILON, case.head_dim**-0.5, case.window
         out = attention(inputs, spans if end - start > 1 else None, *settings)
         assert row_error(out, expected[:, start:end].flatten(0, 1)) < 0.015, (start, end)

@@ -44,24 +44,32 @@ def random_model(config, auto=transformers.AutoModelForCausalLM):
     for name, tensor in model.state_dict().items():
         if tensor.is_floating_point():
             noise = torch.randn(tensor.shape)
+            tensor -= 4 * name.endswith("A_log")  # or a recurrent state would fade within a token
             matrix = tensor.ndim > 1 and "embed" not in name
             tensor.copy_((noise * tensor.shape[-1] ** -0.5 if matrix else tensor + 0.2 * noise).bfloat16())
     return model
 
 
-def tiny_config(kind):
+def tiny_config(kind, **changes):
     family = transformers.CONFIG_MAPPING[kind]
     return family(
-        **{key: value for key, value in _SIZES.items() if key in family.__dataclass_fields__} | _OWN.get(kind, {})
+        **{key: value for key, value in _SIZES.items() if key in family.__dataclass_fields__}
+        | _OWN.get(kind, {})
+        | changes
     )
 
 
-def write_family(folder, kind, **save):
+def typical_error(found, expected):
+    """Of a token. In a random model, rounding tips the routing of a few."""
+    return ((found.cpu() - expected).norm(dim=-1) / expected.norm(dim=-1)).median()
+
+
+def write_family(folder, kind, **changes):
     """Ids, and their logits in transformers."""
     model, ids = (
-        random_model(tiny_config(kind)),
+        random_model(tiny_config(kind, **changes)),
         torch.randint(3, 128, (1, 40), generator=torch.Generator().manual_seed(0)),
     )
     logits = model(ids).logits
-    model.bfloat16().save_pretrained(folder, **save)
+    model.bfloat16().save_pretrained(folder)
     return ids, logits

@@ -8,16 +8,12 @@ import hybrid_moe
 from hybrid_moe import CheckpointError
 from hybrid_moe.cli import main
 from hybrid_moe.engine.scheduler import Request
+from hybrid_moe.models.families import FAMILIES
 from tests.checkpoints import edit_json, edit_tensors, error, token_by_token, write_tokenizer
-from tests.models.families import moe_families, random_model, tiny_config, write_family
+from tests.models.families import moe_families, random_model, tiny_config, typical_error, write_family
 
 EXACT = {"device": "cpu", "moe_backend": "torch"}
-PROMISED = "deepseek_v2 deepseek_v3 glm4_moe llama4_text minimax_m2 olmoe qwen2_moe qwen3_5_moe_text qwen3_next"
-
-
-def typical_error(found, expected):
-    """Of a token. In a random model, rounding tips the routing of a few."""
-    return ((found.cpu() - expected).norm(dim=-1) / expected.norm(dim=-1)).median()
+PROMISED = "llama4_text gemma4_text deepseek_v4"
 
 
 @pytest.mark.parametrize("family", moe_families())
@@ -25,12 +21,12 @@ def test_every_moe_family_of_transformers_matches_or_is_refused(tmp_path, family
     try:
         ids, expected = write_family(tmp_path, family)
     except Exception as fault:
-        assert family not in PROMISED.split()
+        assert family not in [*PROMISED.split(), *FAMILIES]
         pytest.skip(f"the common tiny sizes do not suit it ({type(fault).__name__})")
     try:
         model = hybrid_moe.load(tmp_path, chunked_prefill_size=16, **EXACT)
     except CheckpointError as refusal:
-        assert family not in PROMISED.split(), refusal
+        assert family not in [*PROMISED.split(), *FAMILIES], refusal
         return
     assert error(model(ids), expected) < 1e-4
     assert error(token_by_token(model, ids[0], prompt=34), expected[0, 33:]) < 1e-4
@@ -40,16 +36,14 @@ def test_every_moe_family_of_transformers_matches_or_is_refused(tmp_path, family
 def test_our_kernels_run_its_experts_and_scale_them_once(tmp_path, settings, caplog):
     if "moe_backend" in settings:
         pytest.importorskip("triton")
-    ids, expected = write_family(tmp_path, "deepseek_v3")
+    ids, expected = write_family(tmp_path, "dots1")
     model = hybrid_moe.load(tmp_path, **settings)
     assert typical_error(token_by_token(model, ids[0, :5], prompt=1), expected[0, :5]) < 0.03
     assert "slower path" in caplog.text and model.stats()["layers"][1]["misses"] > 0
-    assert not [
-        name for name, _ in model._session.runner._model.named_parameters() if "proj" in name and "kv_b" not in name
-    ]
+    assert not [name for name, _ in model._session.runner._model.named_parameters() if "proj" in name]
 
 
-@pytest.mark.parametrize(("family", "reused"), [("olmoe", [0, 30, 10]), ("qwen3_next", [0, 0, 0])])
+@pytest.mark.parametrize(("family", "reused"), [("flex_olmo", [0, 30, 10]), ("lfm2_moe", [0, 0, 0])])
 def test_a_shared_start_is_reused_only_where_that_is_safe(tmp_path, family, reused):
     ids, expected = write_family(tmp_path, family)
     scheduler, rows = hybrid_moe.load(tmp_path, **EXACT)._session.scheduler, []
@@ -82,17 +76,18 @@ def test_a_decoder_beside_a_vision_tower_loads_alone(tmp_path, whole, text):
 
 
 @pytest.mark.parametrize(
-    "name", ["input_layernorm.weight", "self_attn.q_proj.weight", "mlp.gate.weight", "mlp.experts.7.up_proj.weight"]
+    "name",
+    ["post_attention_layernorm.weight", "self_attn.q_proj.weight", "mlp.gate.weight", "mlp.experts.7.up_proj.weight"],
 )
 def test_a_missing_tensor_is_named_and_never_left_random(tmp_path, name):
-    write_family(tmp_path, "olmoe")
+    write_family(tmp_path, "flex_olmo")
     edit_tensors(tmp_path, lambda tensors: tensors.pop(f"model.layers.2.{name}"))
     with pytest.raises(CheckpointError, match=f"lacks .?model.layers.2.{name}"):
         hybrid_moe.load(tmp_path)
 
 
 def test_a_config_can_name_no_code_to_run(tmp_path):
-    ids, expected = write_family(tmp_path, "olmoe")
+    ids, expected = write_family(tmp_path, "flex_olmo")
     (tmp_path / "evil.py").write_text("raise SystemExit")
     names = dict.fromkeys(("attn_implementation", "_attn_implementation", "experts_implementation"), "someone/kernel")
     edit_json(tmp_path / "config.json", auto_map={"AutoModelForCausalLM": "evil.Model"}, **names)
@@ -100,7 +95,7 @@ def test_a_config_can_name_no_code_to_run(tmp_path):
 
 
 def test_the_commands_work_on_it(tmp_path, capsys):
-    (config := tiny_config("qwen2_moe")).vocab_size, config.tie_word_embeddings = 260, True
+    (config := tiny_config("flex_olmo")).vocab_size, config.tie_word_embeddings = 260, True
     (original := random_model(config)).bfloat16().save_pretrained(folder := tmp_path / "model")
     write_tokenizer(folder)
     (text := tmp_path / "text").write_text("Some words. " * 9)

@@ -15,7 +15,7 @@ _SCHEMES = """
 """
 _FAMILIES = "granitemoe mixtral deepseek_v2 deepseek_v3 glm4_moe llama4_text olmoe qwen2_moe qwen3_next"
 RUN = [*(f"qwen3_moe_{scheme}" for scheme in _SCHEMES.split()), *(f"{family}_bf16" for family in _FAMILIES.split())]
-RUN += ["kimi_k2_w4a16_g32", "deepseek_v3_fp8_block"]
+RUN += ["kimi_k2_w4a16_g32", "deepseek_v3_fp8_block", "gpt_oss_mxfp4"]
 
 
 def check(fixtures, name, tolerance=None, **settings):
@@ -38,15 +38,25 @@ def test_logits_match_on_the_cpu(fixtures, name):
 @pytest.mark.gpu
 @pytest.mark.parametrize("name", RUN)
 def test_logits_match_at_every_placement_with_and_without_the_graph(fixtures, name):
-    for count in (0, 1, 3, "all"):
-        replayed, eager = (check(fixtures, name, num_gpu_experts=count, cuda_graph=graph) for graph in (True, False))
-        assert torch.equal(replayed, eager)
+    for count in (0, "all"):
+        check(fixtures, name, num_gpu_experts=count)
+    check(fixtures, name, num_gpu_experts=1, miss_share=0.5)
+    fixed = {"num_gpu_experts": 3, "placement": "static"}
+    assert torch.equal(*(check(fixtures, name, cuda_graph=graph, **fixed) for graph in (True, False)))
 
 
-def test_all_others_are_refused_and_never_run_wrong(fixtures):
-    for name in json.loads((fixtures / "manifest.json").read_text()).keys() - RUN:
-        with pytest.raises(hybrid_moe.CheckpointError):
-            hybrid_moe.load(fixtures / name)
+@pytest.mark.parametrize("name", ["qwen3_moe_lora", "qwen3_moe_lora_fused"])
+@pytest.mark.parametrize(
+    "settings", [{"device": "cpu"}, {"moe_backend": "torch", "num_gpu_experts": 2}, {"num_gpu_experts": 3}], ids=str
+)
+def test_adapters_match(fixtures, name, settings):
+    manifest, expected = (
+        json.loads((fixtures / "manifest.json").read_text()),
+        load_file(fixtures / name / "expected.safetensors"),
+    )
+    model = hybrid_moe.load(fixtures / manifest[name]["base"], lora={"tuned": fixtures / name}, **settings)
+    assert error(model(expected["input_ids"], adapter="tuned"), expected["logits"]) < manifest[name]["tolerance"]
+    assert {case for case in manifest if "lora" not in case} == set(RUN)
 
 
 @pytest.mark.parametrize(

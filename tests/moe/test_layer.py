@@ -1,6 +1,7 @@
 import pytest
 import torch
 
+from cpu_kernels.routing import Routing
 from hybrid_moe import ConfigError, MoELayer
 from hybrid_moe.moe.reference import route, routed_experts
 from tests.weights import row_error
@@ -28,7 +29,7 @@ def test_the_layer_matches_the_reference_at_any_shape(dtype, settings, tolerance
     for shape in [(96,), (2, 3, 96), (1100, 96)]:
         x = torch.randn(shape, generator=torch.Generator().manual_seed(1)).bfloat16().to(dtype)
         rows, out = x.double().view(-1, 96), layer(x)
-        picks = route(rows @ router.T, 2, settings.get("renormalize", True))
+        picks = route(rows @ router.T, Routing(2, settings.get("renormalize", True)))
         assert (out.shape, out.dtype) == (x.shape, dtype)
         assert row_error(out.view(-1, 96), routed_experts(rows, *picks, lambda e: [s[e] for s in stacks])) < tolerance
     assert layer(torch.zeros(0, 96)).shape == (0, 96)

@@ -2,8 +2,10 @@ import json
 
 import pytest
 import torch
+import transformers
 
-from tests.server.conftest import WEATHER
+from tests.models.test_lora import write_adapter
+from tests.server.conftest import WEATHER, Local
 
 HI = [{"role": "user", "content": "Hi"}]
 CALL = '<tool_call>{"name": "weather", "arguments": {"city": "%s"}}</tool_call>'
@@ -224,3 +226,47 @@ def test_models_health_and_metrics(local):
     names = "generated_tokens_total", "time_to_first_token_seconds_count", "expert_hits_total"
     assert [counted()[f"hybrid_moe_{name}"] - before[f"hybrid_moe_{name}"] for name in names[:2]] == [4, 1]
     assert counted()[f"hybrid_moe_{names[2]}"] >= before[f"hybrid_moe_{names[2]}"] + 4 * 2 * 3
+
+
+def test_the_models_name_picks_an_adapter(talker, tmp_path):
+    merged, ids = write_adapter(tmp_path / "a", talker[1], 4, "proj"), list(range(9))
+    server = Local(talker[0], lora={"tuned": tmp_path / "a"}, device="cpu", moe_backend="torch")
+    try:
+        assert [model.id for model in server.openai.models.list()] == ["tiny", "tuned"]
+        for name, model in (("tuned", merged), ("tiny", talker[1])):
+            reply = server.openai.completions.create(model=name, prompt=ids, max_tokens=1, logprobs=0)
+            best = model(torch.tensor([ids])).logits[0, -1].log_softmax(0).max().item()
+            assert reply.model == name and reply.choices[0].logprobs.token_logprobs[0] == pytest.approx(best, abs=1e-3)
+    finally:
+        server.close()
+
+
+def test_gpt_oss_reasons_and_calls_in_channels_and_keeps_to_a_schema(folder):
+    tokenizer = transformers.AutoTokenizer.from_pretrained(folder)
+    tokenizer.add_tokens(["<|channel|>", "<|message|>"], special_tokens=True)
+    tokenizer.chat_template = "{{ tools }}{% for m in messages %}<|channel|>x<|message|>{{ m.content }}{% endfor %}"
+    tokenizer.save_pretrained(folder)
+    server, asked = Local(folder, device="cpu"), {"model": "any", "messages": [{"role": "user", "content": "Hi"}]}
+    try:
+        server.script = (
+            '<|channel|>analysis<|message|>Hm<|end|><|channel|>commentary to=functions.weather<|message|>{"a":1}'
+        )
+        message = (
+            server.openai.chat.completions.create(**asked, tools=[{"type": "function", "function": WEATHER}])
+            .choices[0]
+            .message
+        )
+        assert message.reasoning_content == "Hm" and json.loads(message.tool_calls[0].function.arguments) == {"a": 1}
+        opening, real = iter(tokenizer.encode("<|channel|>final<|message|>")), server._request
+
+        def begun(*given):
+            sample = (request := real(*given)).sample
+            request.sample = lambda logits: next(opening, None) or sample(logits)
+            return request
+
+        server.script, server._request = None, begun
+        wanted = {"type": "json_schema", "json_schema": {"name": "n", "schema": {"enum": ["yes", "no"]}}}
+        reply = server.openai.chat.completions.create(**asked, response_format=wanted)
+        assert json.loads(reply.choices[0].message.content) in ("yes", "no")
+    finally:
+        server.close()

@@ -1,10 +1,24 @@
 import itertools
 import random
+import re
 
 import pytest
 
 from hybrid_moe.server.conversation import Turn, _messages
-from hybrid_moe.server.dialects import GLM, GRANITE, QWEN_JSON, QWEN_XML, Call, find_dialect
+from hybrid_moe.server.dialects import (
+    DEEPSEEK,
+    DEEPSEEK_V3,
+    GLM,
+    GRANITE,
+    HARMONY,
+    KIMI,
+    MINIMAX,
+    QWEN_JSON,
+    QWEN_XML,
+    Call,
+    find_dialect,
+)
+from hybrid_moe.server.harmony import HarmonySplitter
 from hybrid_moe.server.markup import Splitter, StopFilter, Words
 
 TYPES = {
@@ -31,6 +45,13 @@ None
 </tool_call>"""
 A, B = '{"name": "a", "arguments": {"x": "</tool_call>\n"}}', '{"name": "b", "arguments": "{}"}'
 CALLS = [Call("a", {"x": "</tool_call>\n"}), Call("b", {})]
+SHORT = [Call("a", {"x": 1}), Call("b", {})]
+
+
+def deepseek(text):
+    return re.sub(r"\[(\w+)\]", lambda token: f"<|tool_{token[1]}|>".translate({124: 0xFF5C, 95: 0x2581}), text)
+
+
 CASES = [
     ("text", None, " a <think> <tool_call> \n", [Words("text", " a <think> <tool_call> \n")]),
     ("start", None, "\n<think>\nhm <\n</think>\n\nHi \n", [Words("reasoning", "hm <"), Words("text", "Hi \n")]),
@@ -48,6 +69,19 @@ CASES = [
     ("text", GLM, "<tool_call>run\n<arg_key>code</arg_key>\n<arg_value>1\n</arg_value><arg_key>n</arg_key><arg_value>1"
      "</arg_value>\n</tool_call><tool_call>stop</tool_call>", [Call("run", {"code": "1\n", "n": 1}), Call("stop", {})]),
     ("text", GLM, CUT := "<tool_call>run<arg_key>code</arg_key><arg_value>rm -r /tm", [Words("text", CUT)]),
+    ("text", DEEPSEEK, deepseek('[calls_begin][call_begin]a[sep]{"x": 1}[call_end][call_begin]b[sep]{}[call_end]'
+     "[calls_end]"), SHORT),
+    ("text", DEEPSEEK_V3, deepseek('Hm[calls_begin][call_begin]function[sep]a\n```json\n{"x": 1}\n```[call_end]\n'
+     '[call_begin]function[sep]b\n```json\n{}\n```[call_end][calls_end]'), [Words("text", "Hm"), *SHORT]),
+    ("text", KIMI, '<|tool_calls_section_begin|><|tool_call_begin|>functions.a:0<|tool_call_argument_begin|>{"x": 1}'
+     '<|tool_call_end|> <|tool_call_begin|> functions.b:1 <|tool_call_argument_begin|><|tool_call_end|>', SHORT),
+    ("text", MINIMAX, '<minimax:tool_call>\n<invoke name="a">\n<parameter name="x">1</parameter>\n</invoke>\n'
+     '<invoke name="b">\n</invoke>\n</minimax:tool_call>', SHORT),
+    ("header", HARMONY, "<|channel|>analysis<|message|>hm <|<|end|><|start|>assistant<|channel|>final<|message|>Hi",
+     [Words("reasoning", "hm <|"), Words("text", "Hi")]),
+    ("header", HARMONY, '<|channel|>commentary to=functions.a <|constrain|>json<|message|>{"x": 1}<|call|><|start|>'
+     "assistant to=functions.b<|channel|>commentary json<|message|>{}", SHORT),
+    ("header", HARMONY, '<|channel|>commentary to=functions.a<|message|>{"x', [Words("text", '{"x')]),
 ]  # fmt: skip
 
 
@@ -60,6 +94,7 @@ def pieces(rng, text):
 def test_the_parts_do_not_depend_on_how_the_text_is_cut(state, dialect, text, expected):
     for seed in range(30):
         splitter, found = Splitter(state, dialect, {"run": {"properties": TYPES}}), []
+        splitter = HarmonySplitter(state, True) if dialect is HARMONY else splitter
         for part in (part for piece in pieces(random.Random(seed), text) for part in splitter.add(*piece)):
             if isinstance(part, Words) and found and found[-1][0] == part.kind:
                 part = Words(part.kind, found.pop().text + part.text)
@@ -83,6 +118,9 @@ def test_text_ends_where_a_stop_string_is_first_complete():
         ('<tool_call><function=f> "arguments"', QWEN_XML),
         ("respond with <|tool_call|>", GRANITE),
         ("<tool_call>name<arg_key>", GLM),
+        (deepseek("[calls_begin][sep]```json"), DEEPSEEK_V3),
+        (deepseek("[calls_begin][sep]"), DEEPSEEK),
+        ("<|channel|>final<|message|>", HARMONY),
         ("[TOOL_CALLS]", None),
     ],
 )
@@ -96,3 +134,16 @@ def test_granites_calls_are_written_into_its_history():
         {"role": "assistant", "content": '<|tool_call|>[{"name": "a", "arguments": {"x": "é"}}]'},
         {"role": "tool_response", "content": "ok"},
     ]
+
+
+def test_histories_take_the_form_that_kimi_and_gpt_oss_were_trained_on():
+    calls = list(zip("xy", SHORT, strict=True))
+    turns = [Turn("assistant", "So", "Hm", calls), Turn("tool", "two", answers="y"), Turn("tool", "one", answers="x")]
+    assert [message.get("tool_call_id") for message in _messages(turns, KIMI)] == [
+        None,
+        "functions.b:1",
+        "functions.a:0",
+    ]
+    found = _messages(turns, HARMONY)
+    assert [m.get("content") or m["tool_calls"][0]["id"] for m in found] == ["x", "one", "y", "two"]
+    assert found[0]["thinking"] == "Hm\n\nSo"

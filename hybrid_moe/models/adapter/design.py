@@ -4,6 +4,7 @@ import functools
 import inspect
 import re
 from collections.abc import Callable
+from dataclasses import replace
 from typing import Any
 
 from torch import Tensor, nn
@@ -20,7 +21,6 @@ from hybrid_moe.models.spec import Outline
 from hybrid_moe.moe.hardware import Hardware
 from hybrid_moe.placement.budget import Needs
 
-_NESTS = "model.language_model.", "language_model.model.", "model."  # where the decoder may be, beside a vision tower
 _SINGLE = ("gate_proj", "up_proj", "down_proj"), ("w1", "w3", "w2")
 _FUSED = ("experts.gate_up_proj", "experts.down_proj"), ("input_linear.weight", "output_linear.weight")
 _source: Callable[[Any], str] = functools.cache(inspect.getsource)
@@ -39,12 +39,21 @@ class Adapted(Design):
             context_limit=getattr(settings, "max_position_embeddings", None) or 1 << 20,
             dense_layers=frozenset(range(settings.num_hidden_layers)) - skeleton.blocks.keys(),
         )
-        self._nest = next((nest for nest in _NESTS if found.has_under(f"{nest}layers")), "model.")
+        self._nest = found.nest
         self._by_layer: dict[int, list[str]] = {}
         for name in found.tensors:
             if layer := re.match(re.escape(self._nest) + r"layers\.(\d{1,9})\.", name):
                 self._by_layer.setdefault(int(layer[1]), []).append(name)
-        self.experts = {index: self._experts(index, block) for index, block in skeleton.blocks.items()}
+        self.experts = {
+            index: uniform(
+                [
+                    replace(e, activation=block.activation).quantized(self._formats[0])
+                    for e in self._experts(index, block)
+                ],
+                index,
+            )
+            for index, block in skeleton.blocks.items()
+        }
         self.router = self._router(min(skeleton.blocks), first)
         self.linears: dict[str, Projection] = {}  # by module
         self.rest: dict[str, Callable[[], Tensor]] = {}  # by the names that transformers expects in a checkpoint
@@ -57,22 +66,23 @@ class Adapted(Design):
     def _stored(self, module: str) -> str:
         if module.startswith("model."):
             return self._nest + module.removeprefix("model.")
-        return "language_model." * self._nest.startswith("language_model.") + module
+        return self._found.outer + module
 
-    def _experts(self, index: int, block: Block) -> tuple[Expert, ...]:
+    def _experts(self, index: int, block: Block) -> list[Expert]:
         """Wherever in the layer they are, since transformers renames some families' blocks."""
         found, sizes = self._found, (block.hidden, block.inner)
         for name in self._by_layer.get(index, []):
             for names in _SINGLE:
                 if prefix := re.match(rf"(.*\.experts)\.\d+\.{names[0]}\.", name):
-                    experts = [found.mlp(f"{prefix[1]}.{e}", names, *sizes) for e in range(block.experts)]
-                    return uniform([expert.quantized(self._formats[0]) for expert in experts], index)
+                    return [found.mlp(f"{prefix[1]}.{e}", names, *sizes) for e in range(block.experts)]
             for pair in _FUSED:
                 if name.endswith(f".{pair[0]}") and len(found.tensors[name].shape) == 3:
-                    experts = found.fused(
-                        name.removesuffix(f".{pair[0]}"), Fusion(*pair, block.turned), block.experts, *sizes
+                    return found.fused(
+                        name.removesuffix(f".{pair[0]}"),
+                        Fusion(*pair, block.turned, block.interleaved),
+                        block.experts,
+                        *sizes,
                     )
-                    return uniform([expert.quantized(self._formats[0]) for expert in experts], index)
         raise CheckpointError(
             f"The checkpoint has no experts in layer {index} under any known name. Use its own config.json."
         )
@@ -92,6 +102,8 @@ class Adapted(Design):
         matrix, holder = self._found.matrix(stored, *shape, biased), type(self.skeleton.model.get_submodule(parent))
         # Routers stay exact, and some modules read a child's weight instead of calling it.
         if shape[0] <= self.spec.experts or f"self.{own}.weight" in _source(holder):
+            if matrix.lora_a:
+                raise CheckpointError(f"An adapter changes {name}, which this family cannot take. Merge it with PEFT.")
             self.rest[f"{name}.weight"] = matrix.floats
             self.rest |= {f"{name}.bias": matrix.bias.tensor} if matrix.bias else {}
             self._rest_values += shape[0] * shape[1]
@@ -120,11 +132,9 @@ class Adapted(Design):
 
     def _take_rest(self) -> None:
         """Extra prediction layers and vision towers are left out."""
-        found, outer = self._found, self._stored("")
-        extra = {name for index, names in self._by_layer.items() if index >= self.spec.depth for name in names}
-        for name in sorted(found.unclaimed - extra):
-            inside = name.startswith((self._nest, f"{outer}lm_head.")) or self._nest == "model."
-            if inside and not HARMLESS.match(name):
+        found, outer = self._found, self._found.outer
+        for name in sorted(found.unclaimed):
+            if found.in_decoder(name) and not (found.is_extra(name, self.spec.depth) or HARMLESS.match(name)):
                 entry = found.take(name, found.tensors[name].shape, [*FLOATS, "int32", "int64"])
                 own = "model." + name[len(self._nest) :] if name.startswith(self._nest) else name.removeprefix(outer)
                 if re.search(r"\.experts\.\d", own):
@@ -134,16 +144,19 @@ class Adapted(Design):
 
     def _cached_values(self) -> int:
         """For one token. An upper bound: some layers have a window, or keep keys compressed."""
-        c: Any = self.skeleton.config
-        heads = getattr(c, "num_key_value_heads", None) or c.num_attention_heads
-        size = getattr(c, "head_dim", None) or c.hidden_size // c.num_attention_heads
-        each = getattr(c, "qk_head_dim", size) + (getattr(c, "v_head_dim", None) or size)
-        kinds = getattr(c, "layer_types", None) or ["attention"] * self.spec.depth
-        return heads * each * sum(not re.search("linear|mamba|conv", kind) for kind in kinds)
+        config, total = self.skeleton.config, 0
+        own = config.per_layer_config if getattr(config, "is_heterogeneous", False) else None
+        for index, kind in enumerate(getattr(config, "layer_types", None) or ["attention"] * self.spec.depth):
+            c = config if own is None else own[index]
+            heads = getattr(c, "num_key_value_heads", None) or c.num_attention_heads
+            size = getattr(c, "head_dim", None) or c.hidden_size // c.num_attention_heads
+            each = getattr(c, "qk_head_dim", size) + (getattr(c, "v_head_dim", None) or size)
+            total += 0 if re.search("linear|mamba|conv", kind) else heads * each
+        return total
 
     def needs(self, hardware: Hardware) -> Needs:
         width, layout = hardware.activations(self.stored).itemsize, self.experts[min(self.experts)][0].layout
-        dense = sum(part.layout.nbytes for part in self.linears.values()) + width * self._rest_values
+        dense = sum(part.nbytes for part in self.linears.values()) + width * self._rest_values
         scratch = width * self.spec.top_k * (layout.hidden + layout.inner) + 8 * layout.hidden
         # A prompt may have to run in one pass, so its activations count with the cache.
         widest = max((matrix.layout.outputs for matrix in self.dense), default=0)

@@ -93,7 +93,7 @@ def answer(model: Model, body: bytes) -> Exchange:
         one_call=not given.parallel_tool_calls,
     )
     job = model.chat(given, wishes, chat)
-    head = {"id": f"chatcmpl-{job.id}", "object": "chat.completion.chunk", "created": job.created, "model": model.name}
+    head = {"id": f"chatcmpl-{job.id}", "object": "chat.completion.chunk", "created": job.created, "model": job.model}
     whole: Event = head | {"object": "chat.completion", "choices": []}
 
     def chunk(index: int, delta: Event, scores: list[Event], finish: str | None) -> Event:

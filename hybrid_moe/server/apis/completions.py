@@ -57,7 +57,7 @@ def answer(model: Model, body: bytes) -> Exchange:
     ids = [model.encode(prompt, "prompt", special=True) if isinstance(prompt, str) else prompt for prompt in prompts]
     job = model.job(given, given.wishes(limit, top_logprobs=given.logprobs, score_prompt=given.echo), ids)
     echoes = [p if isinstance(p, str) else model.text.decode(p) for p in prompts] if given.echo else []
-    head = {"id": f"cmpl-{job.id}", "object": "text_completion", "created": job.created, "model": model.name}
+    head = {"id": f"cmpl-{job.id}", "object": "text_completion", "created": job.created, "model": job.model}
     keys = "tokens", "token_logprobs", "top_logprobs", "text_offset"
     choices: list[Event] = [
         {"index": i, "text": "", "logprobs": None if given.logprobs is None else {key: [] for key in keys}}

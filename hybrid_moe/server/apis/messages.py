@@ -128,7 +128,7 @@ def answer(model: Model, body: bytes) -> Exchange:
     schema = form.wanted() if form else None
     wishes = Wishes(given.max_tokens, given.stop_sequences, 1, schema, "output_config.format", one_call=one_call)
     job, blocks = model.chat(given, wishes, given.conversation()), list[Event]()
-    whole: Event = {"id": f"msg_{job.id}", "type": "message", "role": "assistant", "model": model.name}
+    whole: Event = {"id": f"msg_{job.id}", "type": "message", "role": "assistant", "model": job.model}
     whole |= {"content": blocks, "stop_reason": None, "stop_sequence": None}
 
     async def events(updates: AsyncIterator[Update]) -> AsyncIterator[Event]:

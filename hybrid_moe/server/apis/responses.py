@@ -148,7 +148,7 @@ def answer(model: Model, body: bytes) -> Exchange:
     schema, one_call = given.text.format.wanted() if given.text.format else None, not given.parallel_tool_calls
     wishes = Wishes(given.max_output_tokens, schema=schema, schema_param="text.format", one_call=one_call)
     job, items = model.chat(given, wishes, chat, "input"), list[Event]()
-    whole: Event = {"id": f"resp_{job.id}", "object": "response", "created_at": job.created, "model": model.name}
+    whole: Event = {"id": f"resp_{job.id}", "object": "response", "created_at": job.created, "model": job.model}
     whole |= {"status": "in_progress", "output": items, "error": None, "incomplete_details": None, "store": False}
     whole |= {"tools": [tool.model_dump() for tool in tools], "parallel_tool_calls": not one_call}
     whole["tool_choice"] = chat.tool_choice

@@ -1,0 +1,58 @@
+"""`hybrid-moe serve` on random weights and uniform routing, for `benchmarks.serving --synthetic`. Takes a shape."""
+
+import asyncio
+import itertools
+import socket
+import sys
+import tempfile
+from collections.abc import Sequence
+from pathlib import Path
+
+import tokenizers
+import transformers
+
+from hybrid_moe.config import read_config
+from hybrid_moe.engine import measuring
+from hybrid_moe.engine.loading import open_synthetic
+from hybrid_moe.engine.sampling import Logits
+from hybrid_moe.engine.session import Session
+from hybrid_moe.engine.text import Text
+from hybrid_moe.logs import show_logs
+from hybrid_moe.models.ops import Piece
+from hybrid_moe.server.app import serve
+from hybrid_moe.server.jobs import Model
+from hybrid_moe.shapes import synthetic_config
+
+
+def words(count: int) -> Text:
+    """A word for each id, and no token that stops."""
+    core = tokenizers.Tokenizer(tokenizers.models.WordLevel({f"w{index}": index for index in range(count)}, "w0"))
+    with tempfile.TemporaryDirectory() as folder:
+        transformers.PreTrainedTokenizerFast(tokenizer_object=core).save_pretrained(folder)
+        return Text(Path(folder), {})
+
+
+def main(shape: str) -> None:
+    runner = open_synthetic(read_config(num_gpu_experts=0, kv_cache_tokens=40960), synthetic_config(shape, "int4"))
+    forced, step, spec = measuring.ForcedRouting(runner), runner.step, runner.spec
+    draws = itertools.cycle(forced.draw(61 * runner.max_batch).split(runner.max_batch, dim=2))
+
+    def routed(pieces: Sequence[Piece]) -> list[Logits]:
+        forced.apply(next(draws))
+        return step(pieces)
+
+    vars(runner)["step"] = routed
+    print(f"The engine alone: {1 / measuring.time_decode(runner, 16, 128, None).seconds:.1f} tokens/s")
+    touched = 1 - (1 - spec.top_k / spec.experts) ** 16
+    nbytes, read = (
+        touched * sum(s.count * s.layout.nbytes for s in runner.splits.values()),
+        measuring.plain_read(runner),
+    )
+    print(f"The bound for 16 streams, at {read / 1e9:.0f} GB/s: {16 * read / nbytes:.1f} tokens/s", flush=True)
+    show_logs()
+    with socket.create_server(("127.0.0.1", 0)) as listener:
+        asyncio.run(serve(Model(Session(runner, words(spec.vocabulary)), shape), listener, None))
+
+
+if __name__ == "__main__":
+    main(sys.argv[1])

@@ -1,0 +1,55 @@
+"""Grouped-query attention, with what some families add: norms, sinks, a window and a gate on the output."""
+
+import numpy as np
+from torch import Tensor
+
+from cpu_kernels.attention import PAGE, page_bytes
+from hybrid_moe.checkpoint.matrix import Projection, projections
+from hybrid_moe.models.mixers.base import Loaded, Mixer, joined, weight_bytes
+from hybrid_moe.models.ops import Batch, Heads, Ops
+from hybrid_moe.models.reader import Reader, vector
+from hybrid_moe.moe.backend import Backend
+
+
+class Attention(Mixer):
+    def __init__(self, reader: Reader, layer: str, window: int) -> None:
+        spec, own = reader.spec, f"{layer}.self_attn"
+        self._spec, self._heads = spec, Heads(spec.heads, spec.kv_heads, spec.head_dim, window)
+        queries, keys = spec.heads * spec.head_dim, spec.kv_heads * spec.head_dim
+        sizes = {"q": queries * (1 + spec.gated_attention), "k": keys, "v": keys}
+        q, k, v = (reader.matrix(f"{own}.{x}_proj", size, spec.hidden, spec.qkv_bias) for x, size in sizes.items())
+        self._gate = None
+        if spec.gated_attention:  # each head's rows are its query's, and then its gate's
+            rows = np.arange(2 * queries).reshape(spec.heads, 2, -1)
+            q, self._gate = q.selected(rows[:, 0].ravel()), Projection((q.selected(rows[:, 1].ravel()),))
+        self._qkv = projections(q, k, v)
+        self._output = Projection((reader.matrix(f"{own}.o_proj", spec.hidden, queries, spec.output_bias),))
+        widths = {"": (), "head": (spec.head_dim,) * 2, "all": (queries, keys)}[spec.qk_norm]
+        self._norms = [reader.norm(f"{own}.{x}_norm", width) for x, width in zip("qk", widths, strict=False)]
+        self._sinks = reader.found.take(f"{own}.sinks", (spec.heads,)) if spec.sinks else None
+        self.nbytes = weight_bytes(*self._qkv, self._output, *filter(None, [self._gate]))
+        self.scratch = (queries + 2 * keys) * min(2, len(self._qkv)) + sizes["q"]
+
+    def cache_bytes(self, backend: str, width: int) -> int:
+        _, kv_heads, dim, *_ = self._heads
+        return page_bytes(kv_heads, dim) // PAGE if backend == "cpu" else 2 * kv_heads * dim * width
+
+    def load(self, ops: Ops, backend: Backend, pages: int, slots: int) -> Loaded:
+        project, output = joined(ops, backend, self._qkv), backend.linear(self._output)
+        gate, norms = self._gate and backend.linear(self._gate), [vector(norm, ops.device) for norm in self._norms]
+        wide, epsilon = norms * (self._spec.qk_norm == "all"), self._spec.epsilon
+        heads = self._heads._replace(
+            norms=() if wide else norms, sinks=vector(self._sinks, ops.device) if self._sinks else None
+        )
+        cache = ops.cache(pages, heads.keys, heads.dim)
+
+        def run(x: Tensor, rope: Tensor, batch: Batch) -> Tensor:
+            qkv, first = project(x), 0
+            for weight in wide:
+                ops.norm(qkv[:, None, first : (first := first + len(weight))], weight, epsilon)
+            out = ops.attention(qkv, cache, rope, heads, batch)
+            if gate:
+                ops.gate(out, gate(x), silu=False)
+            return output(out)
+
+        return Loaded(run, pages=[cache])

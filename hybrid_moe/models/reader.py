@@ -1,0 +1,36 @@
+"""Takes a decoder's weights from the shard headers, in the formats that the config asks for. Nothing is read yet."""
+
+import torch
+from torch import Tensor
+
+from hybrid_moe.checkpoint.inventory import Inventory
+from hybrid_moe.checkpoint.matrix import Expert, Matrix, load_formats
+from hybrid_moe.checkpoint.shards import Entry, derived
+from hybrid_moe.config import Config
+from hybrid_moe.models.spec import Names, Spec
+
+
+def vector(entry: Entry, device: torch.device) -> Tensor:
+    return entry.tensor().to(device, torch.float32)
+
+
+class Reader:
+    def __init__(self, found: Inventory, spec: Spec, config: Config) -> None:
+        self.found, self.spec = found, spec
+        self.expert_format, self.dense_format, self.head_format = load_formats(config)
+        self.dense: list[Matrix] = []  # those that `quantize_dense` applies to, as they are stored
+
+    def matrix(self, module: str, outputs: int, inputs: int, biased: bool = False) -> Matrix:
+        self.dense.append(self.found.matrix(module, outputs, inputs, biased).quantized(self.dense_format))
+        return self.dense[-1]
+
+    def mlp(self, module: str, inner: int) -> Expert:
+        mlp = self.found.mlp(module, Names().projections, self.spec.hidden, inner).quantized(self.dense_format)
+        self.dense += mlp.gate, mlp.up, mlp.down
+        return mlp
+
+    def norm(self, module: str, width: int) -> Entry:
+        entry = self.found.take(f"{module}.weight", (width,))
+        if not self.spec.zero_centred_norms:
+            return entry
+        return derived(lambda: (entry.tensor().float() + 1).numpy(), "float32", entry.shape)
