@@ -19,6 +19,7 @@ from hybrid_moe.errors import ConfigError, one_line, quoted, suggest
 VERSION = 1
 MAX_FILE_BYTES = 1 << 20
 MAX_LAYERS, MAX_EXPERTS, MAX_TOP_K, MAX_ADAPTERS = 4096, 8192, 64, 16
+MAX_RANKS = 64
 MAX_BATCH = 32  # the GPU hands that many tokens to the CPU with no help from Python
 ALIASES = {"kt_num_gpu_experts": "num_gpu_experts", "kt_cpuinfer": "cpu_threads", "kt_threadpool_count": "numa_nodes"}
 CPU_ISAS = "amx", "avx512_bf16", "avx512_vnni", "avx512", "avx_vnni", "avx2", "portable"
@@ -187,7 +188,18 @@ class Config:
     kv_cache_dtype: str = _setting("auto", choice("auto", "fp8"), "auto for 16 bits, or fp8 on a GPU")
     max_batch: int = _setting(16, whole_number(1, MAX_BATCH), "sequences that decode at once; default 16")
     chunked_prefill_size: int | str = _setting("auto", whole_number(1, 65536, "auto"), "prompt tokens a pass, or auto")
+    tensor_parallel: int = _setting(1, whole_number(1, MAX_RANKS), "ranks that each hold a slice of the GPU's weights")
+    expert_parallel: int = _setting(1, whole_number(1, MAX_RANKS), "ranks that each hold a share of the experts")
+    redundant_experts: int = _setting(0, whole_number(0, MAX_EXPERTS), "copies of a layer's busiest, on other ranks")
     cuda_graph: bool = _setting(True, switch, "true or false: replay a decode step as one CUDA graph")
+
+    def __post_init__(self) -> None:
+        if min(self.tensor_parallel, self.expert_parallel) > 1:
+            raise ConfigError("tensor_parallel and expert_parallel do not combine. Set one of them.")
+
+    @property
+    def ranks(self) -> int:
+        return self.tensor_parallel * self.expert_parallel
 
 
 SETTINGS = {field.name: field.metadata for field in dataclasses.fields(Config)}

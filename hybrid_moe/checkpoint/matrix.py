@@ -75,8 +75,11 @@ class Matrix:
     def rows(self, first: int, count: int) -> "Matrix":
         return self._mapped(lambda entry: entry.rows(first, count))
 
-    def selected(self, rows: np.ndarray) -> "Matrix":
-        return self._mapped(lambda e: derived(lambda: e.read()[rows], e.dtype, (len(rows), *e.shape[1:])))
+    def selected(self, rows: np.ndarray | Entry) -> "Matrix":
+        def select(entry: Entry) -> np.ndarray:
+            return entry.read()[rows.tensor().numpy() if isinstance(rows, Entry) else rows]
+
+        return self._mapped(lambda e: derived(lambda: select(e), e.dtype, (rows.shape[0], *e.shape[1:])))
 
     def pieces(self, nbytes: int = _PIECE_BYTES) -> Iterator[tuple[int, "Matrix"]]:
         step = max(BLOCK, nbytes // self.values.row_bytes // BLOCK * BLOCK)

@@ -80,6 +80,10 @@ class Entry:
         self.store.read(self.offset, data)
         return data.reshape(math.prod(self.shape[:1]), self.row_bytes)
 
+    def start(self, nbytes: int) -> bytes:
+        self.store.read(self.offset, data := np.empty(min(nbytes, self.nbytes), np.uint8))
+        return data.tobytes()
+
     def tensor(self) -> torch.Tensor:
         return torch.from_numpy(self.read()).view(getattr(torch, self.dtype)).view(self.shape)
 

@@ -22,6 +22,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(arguments: argparse.Namespace) -> None:
     config, steps = settings(arguments), whole_number(1, 1 << 16)("new_tokens", arguments.new_tokens)
     output, picture = output_and_picture(arguments.output, arguments.force, [arguments.config, config.profile])
+    if config.ranks > 1:
+        raise ConfigError("tune times one rank. Use `hybrid-moe bench` to compare parallel settings.")
     from hybrid_moe.cli.pictures import sweep_png
     from hybrid_moe.engine import tuning
     from hybrid_moe.engine.loading import open_survey

@@ -1,11 +1,12 @@
 """The model that users hold."""
 
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import Tensor
 
+from hybrid_moe.engine.ranks import Party
 from hybrid_moe.engine.session import Session
 from hybrid_moe.engine.text import Prompt
 from hybrid_moe.errors import ConfigError, quoted
@@ -15,8 +16,10 @@ from hybrid_moe.options import DEFAULT_NEW_TOKENS, SAMPLING
 class Model:
     """Made by `hybrid_moe.load`. Calls from several threads take turns."""
 
-    def __init__(self, session: Session) -> None:
-        self._session = session
+    def __init__(self, session: Session | None, party: Party | None = None) -> None:
+        """Only rank 0 has a session."""
+        self._session = cast(Session, session)
+        self._share: Callable[[Callable[[], Any]], Any] = party.share if party else lambda work: work()
 
     def __call__(self, input_ids: Tensor, *, adapter: str | None = None) -> Tensor:
         """The float32 logits [batch, tokens, vocabulary] of ids [batch, tokens], on the device of the ids."""
@@ -28,7 +31,7 @@ class Model:
             raise ConfigError(
                 f"input_ids must be integers [batch, tokens], not {ids.dtype} of shape {list(ids.shape)}."
             )
-        return self._session.score(ids, adapter)
+        return self._share(lambda: self._session.score(ids, adapter)).to(ids.device)
 
     def generate(
         self,
@@ -54,12 +57,12 @@ class Model:
         options["adapter"] = adapter
         listed: Any = prompt
         if not isinstance(prompt, list | tuple) or not prompt or any(isinstance(item, Mapping) for item in prompt):
-            return self._session.replies([listed], options, on_text or (lambda piece: None))[0]
+            return self._share(lambda: self._session.replies([listed], options, on_text or (lambda piece: None))[0])
         if on_text:
             raise ConfigError(
                 "on_text streams one text, and this is a list of prompts. Give one prompt, or no on_text."
             )
-        return self._session.replies(listed, options)
+        return self._share(lambda: self._session.replies(listed, options))
 
     def stats(self) -> dict[str, Any]:
         """Totals over all decode steps so far; prompts do not count.
@@ -67,4 +70,6 @@ class Model:
         {"decoded_tokens": n, "copied_experts": into the GPU's cache,
          "layers": {layer: {"hits": picks on the GPU, "misses": on the CPU, "cpu_seconds": s}}}
         """
-        return self._session.runner.stats()
+        return (
+            self._session.runner.stats() if self._session else {"decoded_tokens": 0, "copied_experts": 0, "layers": {}}
+        )

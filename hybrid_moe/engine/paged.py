@@ -35,7 +35,7 @@ class PagedRunner(Runner):
         self.reset_stats()
 
     def ledger(self) -> Pages:
-        copy_page, copy_state = (functools.partial(self._copy, kind) for kind in ("pages", "states"))
+        copy_page, copy_state = (functools.partial(self.copy, kind) for kind in ("pages", "states"))
         return (
             StatefulPages(self.pages, copy_page, self._states, copy_state)
             if self._states
@@ -64,8 +64,9 @@ class PagedRunner(Runner):
         logits = self.decoder(residual, self._batch(pieces), torch.from_numpy(rows).to(self.device))
         return logits.split([piece.scored for piece in pieces])
 
-    def _copy(self, kind: str, source: int, target: int) -> None:
+    def copy(self, kind: str, source: int, target: int) -> None:
         """One of the decoder's "pages" or "states"."""
+        self.announce("copy", [kind, source, target])
         for memory in getattr(self.decoder, kind):
             if self.device.type == "cpu":  # torch's threads would spin against ours
                 memory.view(torch.uint8).numpy()[target] = memory.view(torch.uint8).numpy()[source]
@@ -74,5 +75,6 @@ class PagedRunner(Runner):
 
     def wipe(self, pages: list[int]) -> None:
         """Attention multiplies a page's unused positions by zero, so what is not finite must not stay there."""
+        self.announce("wipe", [pages])
         for memory in self.decoder.pages:
             memory.view(torch.uint8)[pages] = 0

@@ -7,16 +7,18 @@ import torch
 from cpu_kernels import topology
 from hybrid_moe.config import Config
 from hybrid_moe.engine import rates
+from hybrid_moe.engine.portions import Portion, portion
 from hybrid_moe.engine.profile_file import chosen_profile
 from hybrid_moe.engine.report import describe
-from hybrid_moe.engine.survey import Survey
+from hybrid_moe.engine.survey import Survey, survey
 from hybrid_moe.errors import ConfigError, size
 from hybrid_moe.models.native import Native
 from hybrid_moe.moe.hardware import Hardware, with_workers
 from hybrid_moe.moe.support import why_no_gpu
-from hybrid_moe.placement.budget import Plan, adapt, plan_for_cpu, plan_for_gpu
-from hybrid_moe.placement.profile import follow
-from hybrid_moe.placement.speed import CPU_EFFICIENCY, Rates, seconds_per_token
+from hybrid_moe.placement.budget import Needs, Plan, plan_for_cpu, plan_for_gpu
+from hybrid_moe.placement.profile import Picks
+from hybrid_moe.placement.ranks import Seat
+from hybrid_moe.placement.speed import CPU_EFFICIENCY, Link, Rates, hosts_at_once, link_seconds, seconds_per_token
 
 _USUAL_GPU_BANDWIDTH = 900e9  # of a 24 GB consumer card
 
@@ -29,6 +31,8 @@ class Machine:
     ram_bandwidth: float | None = None
     gpu_bandwidth: float | None = None
     measure_again: bool = False
+    hosts: int = 1  # alike, which share the ranks evenly
+    link: Link = Link()  # noqa: RUF009 - a tuple
 
 
 @dataclass(frozen=True)
@@ -59,6 +63,35 @@ def _rates(model: Survey, hardware: Hardware, machine: Machine, present: bool) -
     return Rates(experts, dense), basis
 
 
+def _seats(config: Config, machine: Machine) -> list[Seat | None]:
+    if config.ranks % machine.hosts:
+        raise ConfigError(f"{config.ranks} ranks cannot be shared evenly among {machine.hosts} hosts. Change --hosts.")
+    each = config.ranks // machine.hosts
+    seats = (Seat(rank, config.ranks, rank // each, machine.hosts, rank % each, each) for rank in range(config.ranks))
+    return list(seats) if config.ranks > 1 else [None]
+
+
+def _seconds_on_ranks(
+    config: Config,
+    model: Survey,
+    portions: list[Portion],
+    picks: Picks | None,
+    speeds: Rates,
+    machine: Machine,
+    gpu: bool,
+) -> float:
+    """As one rank would with the GPU experts of all, where hosts read their RAM at once, and then the messages."""
+    design, first, sliced = model.design, portions[0], config.tensor_parallel > 1
+    on_gpu = {
+        i: tuple({e if sliced else own.ids[i][e] for own in portions for e in own.plan.on_gpu[i]})
+        for i in design.experts
+    }
+    needs, plan = replace(first.needs, layers=design.sizes), replace(first.plan, on_gpu=on_gpu)
+    together = replace(speeds, cpu_experts=speeds.cpu_experts * hosts_at_once(design.spec.top_k, machine.hosts))
+    messages = link_seconds(needs, design.layouts[0].hidden, config.ranks, sliced, machine.link, graph=sliced and gpu)
+    return seconds_per_token(needs, plan, design.spec.top_k, picks, together, gpu) + messages
+
+
 def outlook(config: Config, model: Survey, machine: Machine) -> Outlook:
     """Raises the error that loading would, if the model does not fit."""
     present, stated = config.device != "cpu" and why_no_gpu() is None, isinstance(config.gpu_memory, int)
@@ -66,16 +99,22 @@ def outlook(config: Config, model: Survey, machine: Machine) -> Outlook:
     if not gpu and (config.device == "cuda" or (machine.gpu_bandwidth and config.device != "cpu")):
         raise ConfigError("There is no GPU here, so its size is not known. State it, as in --gpu-memory 24GiB.")
     hardware = with_workers(config, torch.device("cuda" if gpu else "cpu"), "triton" if gpu else "cpu")
-    needs, profile = model.design.needs(hardware), chosen_profile(config, spec)
-    ram, card = machine.ram or topology.available_ram(), ""
-    if gpu:
-        budget = int(config.gpu_memory) if stated else torch.cuda.mem_get_info()[0]
-        card = f"within {size(budget)}" if stated else torch.cuda.get_device_name()
-        plan = plan_for_gpu(config, needs, budget, ram)
-    else:
-        plan = plan_for_cpu(config, needs, ram, stand_in=False)
-    plan = adapt(config, needs, follow(profile, config, needs, plan))
-    picks = profile.picks if profile and profile.counted else None
+    profile, ram = chosen_profile(config, spec), machine.ram or topology.available_ram()
+    budget = int(config.gpu_memory) if stated else torch.cuda.mem_get_info()[0] if gpu else 0
+    card, seats = (
+        f"within {size(budget)}" if stated or not gpu else torch.cuda.get_device_name(),
+        _seats(config, machine),
+    )
+    ram //= config.expert_parallel // machine.hosts or 1
+
+    def planner(config: Config, needs: Needs) -> Plan:
+        return plan_for_gpu(config, needs, budget, ram) if gpu else plan_for_cpu(config, needs, ram, stand_in=False)
+
+    designs = [survey(config, seat=seat).design if config.tensor_parallel > 1 else model.design for seat in seats]
+    portions = [
+        portion(config, own, hardware, profile, seat, planner) for own, seat in zip(designs, seats, strict=True)
+    ]
+    plan, picks = portions[0].plan, profile.picks if profile and profile.counted else None
     speeds, basis = _rates(model, hardware, machine, present)
     if plan.gpu_experts:
         basis.append("experts are picked as in the profile" if picks else "all experts are picked equally often")
@@ -83,5 +122,18 @@ def outlook(config: Config, model: Survey, machine: Machine) -> Outlook:
         basis.append("picks never repeat; in real text they do, and the expert cache makes it faster than this")
     if not isinstance(model.design, Native):
         basis.append("Python took no time; on this slower path it takes some, so this is an upper bound")
-    speed = 1 / seconds_per_token(needs, plan, spec.top_k, picks, speeds, gpu)
-    return Outlook(describe(model.design, hardware, card, needs, plan, config.cuda_graph), plan, gpu, speed, basis)
+    if config.ranks == 1:
+        seconds = seconds_per_token(portions[0].needs, plan, spec.top_k, picks, speeds, gpu)
+    else:
+        seconds = _seconds_on_ranks(config, model, portions, picks, speeds, machine, gpu)
+        basis.append(
+            f"a message takes {1e6 * machine.link.seconds:g} µs, and the link carries {machine.link.rate / 1e9:g} GB/s"
+        )
+    lines = [
+        f"Rank {rank}: " * (config.ranks > 1) + line
+        for rank, own in enumerate(portions)
+        for line in describe(model.design, hardware, card, own, config.cuda_graph and config.expert_parallel == 1)[
+            rank > 0 :
+        ]
+    ]
+    return Outlook(lines, plan, gpu, 1 / seconds, basis)

@@ -73,7 +73,7 @@ def _from_map(path: str, rows: Any, spec: Outline, routed: list[int]) -> Profile
 
 
 def read_profile(path: str, spec: Outline) -> Profile:
-    document, routed = _document(path), [layer for layer in range(spec.depth) if layer not in spec.dense_layers]
+    document, routed = _document(path), spec.routed_layers
     if _MAP in document:
         return _from_map(path, document[_MAP], spec, routed)
     version, picks, signs = (document.get(key) for key in ("version", "picks", "router_signs"))

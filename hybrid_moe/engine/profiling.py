@@ -1,6 +1,6 @@
 """Records which experts a model picks on a text, and what a placement by those picks would gain."""
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -12,7 +12,6 @@ from cpu_kernels.attention import PAGE
 from cpu_kernels.layout import ceil_div
 from hybrid_moe.engine.runner import Runner
 from hybrid_moe.models.ops import Piece
-from hybrid_moe.moe.split import Split
 from hybrid_moe.placement.budget import Layer
 from hybrid_moe.placement.profile import Picks, hit_rate, spend
 
@@ -29,14 +28,9 @@ class Gain(NamedTuple):
 def trace(runner: Runner, ids: Sequence[int]) -> Iterator[np.ndarray]:
     """The picks [tokens, layers with experts, top_k] of one window of `ids` after another. Overwrites the cache."""
     backend, window = runner.backend, min(_WINDOW, runner.context)
-    seen, run = {split: list[Tensor]() for split in runner.splits.values()}, backend.start
-
-    def watched(layer: Split, x: Tensor, ids: Tensor, weights: Tensor) -> Callable[[], Tensor]:
-        seen.get(layer, []).append(ids)
-        return run(layer, x, ids, weights)
-
+    seen: dict[int, list[Tensor]] = {layer: [] for layer in runner.spec.routed_layers}
     try:
-        vars(backend)["start"] = watched
+        backend.observe = lambda layer, picks: seen[layer].append(picks)
         for first in range(0, len(ids), window):
             for start in range(0, min(window, len(ids) - first), runner.chunk):
                 piece = ids[first + start : first + min(window, start + runner.chunk)]
@@ -46,12 +40,12 @@ def trace(runner: Runner, ids: Sequence[int]) -> Iterator[np.ndarray]:
             for kept in seen.values():
                 kept.clear()
     finally:
-        del vars(backend)["start"]
+        backend.observe = None
 
 
 def count_halves(runner: Runner, texts: Sequence[Sequence[int]]) -> tuple[Picks, Picks]:
     """The picks of the first halves of the texts, and of the second halves."""
-    layers = list(runner.splits)
+    layers = runner.spec.routed_layers
     counts = np.zeros((2, len(layers), runner.spec.experts), np.int64)
     with tqdm(desc="Recording", total=sum(map(len, texts)), unit="token", leave=False, disable=None) as bar:
         for ids in texts:

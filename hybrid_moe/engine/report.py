@@ -1,10 +1,10 @@
 """The start-up lines: what sits where, on which kernels, in how much memory."""
 
+from hybrid_moe.engine.portions import Portion
 from hybrid_moe.errors import size
 from hybrid_moe.models.design import Design
 from hybrid_moe.models.native import Native
 from hybrid_moe.moe.hardware import Hardware
-from hybrid_moe.placement.budget import Needs, Plan
 
 
 def _experts(counts: list[int], nbytes: int) -> str:
@@ -16,8 +16,8 @@ def _experts(counts: list[int], nbytes: int) -> str:
     return f"{each} ({size(nbytes)})" if nbytes else "no experts"
 
 
-def describe(design: Design, hardware: Hardware, card: str, needs: Needs, plan: Plan, graph: bool) -> list[str]:
-    spec, native = design.spec, isinstance(design, Native)
+def describe(design: Design, hardware: Hardware, card: str, own: Portion, graph: bool) -> list[str]:
+    spec, native, needs, plan = design.spec, isinstance(design, Native), own.needs, own.plan
     formats = {
         str(matrix.kept): None for experts in design.experts.values() for matrix in (experts[0].up, experts[0].down)
     }
@@ -25,9 +25,11 @@ def describe(design: Design, hardware: Hardware, card: str, needs: Needs, plan: 
     cache = f"KV cache of {plan.cache} tokens ({size(plan.cache * needs.kv_per_token)})"
     cache += f", recurrent state ({size(plan.states * needs.state)})" * bool(needs.state)
     dense = f"dense weights ({size(needs.dense)}), {cache}"
-    ram = _experts(
-        [spec.experts - len(ids) * (i not in plan.cached) for i, ids in plan.on_gpu.items()], plan.cpu_experts
-    )
+    whole = {
+        i: len(held) - len(plan.on_gpu[i]) * (i not in plan.cached and not own.slices)
+        for i, held in own.experts.items()
+    }
+    ram = _experts(list(whole.values()), plan.cpu_experts)
     ram += f", embeddings ({size(needs.embedding)})"
     workers = f"{hardware.isa.name} kernels on {hardware.threads} thread{'s' * (hardware.threads > 1)}"
     workers += f" in {hardware.nodes} NUMA nodes" * (hardware.nodes > 1)
@@ -40,5 +42,9 @@ def describe(design: Design, hardware: Hardware, card: str, needs: Needs, plan: 
         if hardware.backend == "torch"
         else f"Triton kernels, {'with' if graph and native else 'no'} CUDA graph"
     )
-    seated = _experts(counts, plan.gpu_experts) + " as a cache" * bool(plan.cached)
+    seated = (
+        _experts(counts, plan.gpu_experts)
+        + " as a cache" * bool(plan.cached)
+        + " in slices" * bool(own.slices and plan.gpu_experts)
+    )
     return [title, f"GPU, {card}: {seated}, {dense}; {kernels}", f"CPU: {ram}; {workers}"]

@@ -1,7 +1,7 @@
 """What the scheduler needs of a model: to run pieces of sequences. It also counts what decode steps pick."""
 
 import abc
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import AbstractContextManager
 from typing import Any
 
@@ -25,6 +25,7 @@ class Runner(abc.ABC):
     def __init__(self, spec: Outline, backend: Backend, splits: Mapping[int, Split]) -> None:
         self.spec, self.backend, self.splits = spec, backend, splits
         self.pool, self.device, self.wait = backend.pool, backend.device, backend.wait
+        self.announce: Callable[[str, Sequence[Any]], object] = lambda name, arguments: None  # to other ranks
         self._mark: np.ndarray | None = None  # the totals when the last prompt ended; None during one
         self.reset_stats()
 
@@ -46,6 +47,7 @@ class Runner(abc.ABC):
     def _run(self, pieces: Sequence[Piece]) -> Sequence[Tensor]: ...
 
     def _passing(self, pieces: Sequence[Piece], decoding: bool) -> AbstractContextManager[None]:
+        self.announce("step" if decoding else "run", [pieces])
         if len(self.backend.choices):
             lengths = [len(piece.ids) if len(pieces) > 1 else 1 for piece in pieces]
             self.backend.choose_adapters(np.repeat([piece.adapter for piece in pieces], lengths))

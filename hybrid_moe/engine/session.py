@@ -52,7 +52,8 @@ class _Reply:
 
 
 class Session:
-    def __init__(self, runner: Runner, text: Text | None, adapters: Sequence[str] = ()) -> None:
+    def __init__(self, runner: Runner, text: Text | None, adapters: Sequence[str] = (), party: object = None) -> None:
+        self._party = party  # the other ranks, which end when it is dropped
         self.runner, self.text, self.adapters = runner, text, adapters
         self.scheduler = Scheduler(runner)
         self._lock, self._busy = threading.RLock(), False

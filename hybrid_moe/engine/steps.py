@@ -58,7 +58,7 @@ class Steps:
     def _first(self, rows: int) -> list[Logits]:
         """Run a step of a new size, and keep it for replay."""
         step, pool = self._plain(rows), self._pool
-        if pool.caller_works:
+        if pool.caller_works and self._decoder.backend.replayable:
             job, out = pool.record(step)
             if len(self._ready) >= _KEPT_JOBS:
                 del self._ready[next(iter(self._ready))]

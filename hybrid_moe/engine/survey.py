@@ -19,6 +19,7 @@ from hybrid_moe.models.adapter.design import Adapted
 from hybrid_moe.models.adapter.skeleton import build_skeleton
 from hybrid_moe.models.architecture import Architecture, read_architecture
 from hybrid_moe.models.native import Native
+from hybrid_moe.placement.ranks import Seat
 
 log = logging.getLogger(__name__)
 
@@ -39,7 +40,7 @@ class Survey:
         return read_text(self.source.path, self.raw) if self.source else None
 
 
-def survey(config: Config, converting: bool = False) -> Survey:
+def survey(config: Config, converting: bool = False, seat: Seat | None = None) -> Survey:
     if not config.model:
         raise ConfigError("No model was given. Give a checkpoint's folder or Hub id, or set `model` in the config.")
     source = locate(config.model)
@@ -48,7 +49,7 @@ def survey(config: Config, converting: bool = False) -> Survey:
     experts = shape.spec.experts if isinstance(shape, Architecture) else next(iter(shape.blocks.values())).experts
     adapters = Adapters({} if converting else config.lora, experts)
     found = Inventory(source.tensors(), scheme, adapters if config.lora else None)
-    design = Native(shape, found, config) if isinstance(shape, Architecture) else Adapted(shape, found, config)
+    design = Native(shape, found, config, seat) if isinstance(shape, Architecture) else Adapted(shape, found, config)
     adapters.close()
     asked = load_formats(config)[0]
     if asked and not converting and (stored := {experts[0].up.kept for experts in design.experts.values()} - {asked}):

@@ -1,7 +1,8 @@
 """The decoder of all families: a mixer and then experts, each after an RMS norm."""
 
 import functools
-from collections.abc import Sequence
+from collections.abc import Callable, Mapping, Sequence
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -17,34 +18,48 @@ from hybrid_moe.models.architecture import Architecture
 from hybrid_moe.models.blueprint import Blueprint, LayerWeights
 from hybrid_moe.models.ops import Batch, Ops
 from hybrid_moe.models.reader import vector
-from hybrid_moe.moe.backend import Backend, Router
+from hybrid_moe.moe.backend import Backend, Linear, Router
 from hybrid_moe.moe.split import Split
 from hybrid_moe.placement.budget import Plan
 
 _GATE = Routing(1, renormalize=False, sigmoid=True)
 
+Start = Callable[[Tensor, Tensor, Tensor], Callable[[], Tensor]]  # as Backend.start, for one layer
+
+
+class Routed(NamedTuple):
+    """The routed experts, by layer."""
+
+    splits: Mapping[int, Split]  # the whole ones that this rank holds
+    starts: Mapping[int, Start]
+    loaders: list[Loader]
+
 
 class Layer:
     """A dense MLP or a shared expert runs as a layer of one expert, which lives with the dense weights."""
 
-    def __init__(self, ops: Ops, backend: Backend, weights: LayerWeights, experts: Split | None, plan: Plan) -> None:
-        self.ops, self.backend, self.experts, self._plan = ops, backend, experts, plan
+    def __init__(
+        self, ops: Ops, backend: Backend, weights: LayerWeights, index: int, routed: Routed, plan: Plan
+    ) -> None:
+        self.ops, self.backend, self._index, self._plan = ops, backend, index, plan
+        self.experts, self._start = routed.splits.get(index), routed.starts.get(index)
         self.mlp = weights.mlp and backend.fixed([weights.mlp], () if backend.pool.caller_works else (0,))
 
     def loaders(self, weights: LayerWeights) -> list[Loader]:
         own = (weights.mixer.nbytes, functools.partial(self._load, weights))
         mlp = self.mlp.loaders([weights.mlp]) if self.mlp and weights.mlp else []
-        return [own, *mlp, *(self.experts.loaders(weights.experts) if self.experts else [])]
+        return [own, *mlp]
 
     def _load(self, weights: LayerWeights) -> None:
         ops, backend, plan = self.ops, self.backend, self._plan
         self.mixer_norm, self.moe_norm = (vector(entry, ops.device) for entry in (weights.mixer_norm, weights.moe_norm))
         self.mixer = weights.mixer.load(ops, backend, ceil_div(plan.cache, PAGE), plan.states)
-        if weights.router and self.experts:
+        if weights.router:
             correction = vector(weights.correction, ops.device) if weights.correction else None
             route = backend.router(weights.router, ops.spec.routing, correction)
             self.route: Router = route
-            self.experts.foresee = lambda x: route(x)[0]
+            if self.experts and backend.replayable:  # a share of the experts has ids of its own
+                self.experts.foresee = lambda x: route(x)[0]
         if weights.mlp_gate:
             self._mlp_route = backend.router(weights.mlp_gate, _GATE)
         elif weights.mlp:
@@ -56,33 +71,44 @@ class Layer:
         """Adds to the residual all but what it returns, which the next norm adds."""
         mixed = self.mixer.run(self.ops.add_norm(residual, deltas, self.mixer_norm), rope, batch)
         x = self.ops.add_norm(residual, [mixed], self.moe_norm)
-        finish = self.backend.start(self.experts, x, *self.route(x)) if self.experts else None
+        finish = None
+        if self._start:
+            ids, weights = self.route(x)
+            if self.backend.observe:
+                self.backend.observe(self._index, ids)
+            finish = self._start(x, ids, weights)
         dense = [self.backend.run(self.mlp, x, *self._mlp_route(x))] if self.mlp else []  # while the CPU works
-        return [finish(), *dense] if finish else dense
+        parts = [finish(), *dense] if finish else dense
+        return [self.ops.total(sum(parts[1:], parts[0].float()))] if self.ops.world else parts
 
 
 class Decoder:
     def __init__(
-        self, architecture: Architecture, blueprint: Blueprint, plan: Plan, ops: Ops, backend: Backend
+        self, architecture: Architecture, blueprint: Blueprint, plan: Plan, ops: Ops, backend: Backend, routed: Routed
     ) -> None:
         self.spec, self.ops, self.backend = architecture.spec, ops, backend
         self.rope = architecture.rope(plan.context).to(ops.device)
         self.norm = vector(blueprint.norm, ops.device) * self.spec.logits_scale
-        self.splits = backend.place({i: blueprint.layers[i].experts for i in plan.on_gpu}, plan, self.spec.top_k)
-        self.layers = [Layer(ops, backend, own, self.splits.get(i), plan) for i, own in enumerate(blueprint.layers)]
+        self.splits = routed.splits
+        self.layers = [Layer(ops, backend, own, index, routed, plan) for index, own in enumerate(blueprint.layers)]
         ends = [
             (blueprint.head.layout.nbytes, functools.partial(self._load_head, blueprint)),
             (blueprint.embedding.nbytes, functools.partial(self._load_embedding, blueprint.embedding)),
         ]
         pairs = zip(self.layers, blueprint.layers, strict=True)
         load_all(
-            [*ends, *(call for layer, weights in pairs for call in layer.loaders(weights))], backend.pool.threads + 1
+            [*ends, *routed.loaders, *(call for layer, weights in pairs for call in layer.loaders(weights))],
+            backend.pool.threads + 1,
         )
         self.pages = [memory for layer in self.layers for memory in layer.mixer.pages]
         self.states = [memory for layer in self.layers for memory in layer.mixer.states]
 
     def _load_head(self, blueprint: Blueprint) -> None:
-        self.head = self.backend.linear(blueprint.head, precise=True)
+        if self.ops.world and self.ops.world.rank:  # only rank 0 samples
+            vocabulary = self.spec.vocabulary
+            self.head: Linear = lambda x: x.new_zeros(1, 1, dtype=torch.float32).expand(len(x), vocabulary)
+        else:
+            self.head = self.backend.linear(blueprint.head, precise=True)
 
     def _load_embedding(self, entry: Entry) -> None:
         self._embedding, self._embedding_type = entry.read(), entry.dtype  # stays in RAM: a token reads one row

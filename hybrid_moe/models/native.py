@@ -10,11 +10,17 @@ from hybrid_moe.models.design import Design
 from hybrid_moe.models.reader import Reader
 from hybrid_moe.moe.hardware import Hardware
 from hybrid_moe.placement.budget import Needs
+from hybrid_moe.placement.ranks import Seat
 
 
 class Native(Design):
-    def __init__(self, architecture: Architecture, found: Inventory, config: Config) -> None:
-        self.architecture, self.spec, reader = architecture, architecture.spec, Reader(found, architecture.spec, config)
+    def __init__(self, architecture: Architecture, found: Inventory, config: Config, seat: Seat | None = None) -> None:
+        """With a `seat`, of that tensor parallel rank's slices of the dense weights."""
+        self.architecture, self.spec, reader = (
+            architecture,
+            architecture.spec,
+            Reader(found, architecture.spec, config, seat or Seat()),
+        )
         self.blueprint, self.dense, self._fp8_cache = (
             read_blueprint(reader),
             reader.dense,

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from cpu_kernels.attention import PAGE
+from hybrid_moe.distributed.world import World
 from hybrid_moe.models.spec import NO_WINDOW, Spec
 from hybrid_moe.moe.backend import Backend
 
@@ -58,6 +59,7 @@ class Recurrence(NamedTuple):
 
 class Ops(abc.ABC):
     span_tokens = 64
+    world: World | None = None  # with tensor parallel
 
     def __init__(self, backend: Backend, spec: Spec, fp8_cache: bool = False) -> None:
         self.pool, self.device, self.dtype, self.spec = backend.pool, backend.device, backend.dtype, spec
@@ -77,6 +79,10 @@ class Ops(abc.ABC):
         """From each source to its target: views [tokens, parts, width]."""
         for source, target in pairs:
             target.copy_(source)
+
+    def total(self, part: Tensor) -> Tensor:
+        """Over all ranks."""
+        return self.world.sum(part) if self.world else part
 
     def side_by_side(self, parts: list[Tensor]) -> Tensor:
         if len(parts) == 1:

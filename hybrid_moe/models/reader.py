@@ -6,8 +6,10 @@ from torch import Tensor
 from hybrid_moe.checkpoint.inventory import Inventory
 from hybrid_moe.checkpoint.matrix import Expert, Matrix, load_formats
 from hybrid_moe.checkpoint.shards import Entry, derived
+from hybrid_moe.checkpoint.slicing import slice_expert
 from hybrid_moe.config import Config
 from hybrid_moe.models.spec import Names, Spec
+from hybrid_moe.placement.ranks import Seat
 
 
 def vector(entry: Entry, device: torch.device) -> Tensor:
@@ -15,8 +17,8 @@ def vector(entry: Entry, device: torch.device) -> Tensor:
 
 
 class Reader:
-    def __init__(self, found: Inventory, spec: Spec, config: Config) -> None:
-        self.found, self.spec = found, spec
+    def __init__(self, found: Inventory, spec: Spec, config: Config, seat: Seat) -> None:
+        self.found, self.spec, self.seat = found, spec, seat
         self.expert_format, self.dense_format, self.head_format = load_formats(config)
         self.dense: list[Matrix] = []  # those that `quantize_dense` applies to, as they are stored
 
@@ -27,7 +29,7 @@ class Reader:
     def mlp(self, module: str, inner: int) -> Expert:
         mlp = self.found.mlp(module, Names().projections, self.spec.hidden, inner).quantized(self.dense_format)
         self.dense += mlp.gate, mlp.up, mlp.down
-        return mlp
+        return slice_expert(mlp, self.seat.rank, self.seat.ranks) if self.seat.ranks > 1 else mlp
 
     def norm(self, module: str, width: int) -> Entry:
         entry = self.found.take(f"{module}.weight", (width,))

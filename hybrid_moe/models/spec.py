@@ -79,6 +79,10 @@ class Outline:
     context_limit: int
     dense_layers: frozenset[int] = frozenset()  # have no routed experts
 
+    @property
+    def routed_layers(self) -> list[int]:
+        return [layer for layer in range(self.depth) if layer not in self.dense_layers]
+
     def __post_init__(self) -> None:
         for name, limit in _LIMITS.items():
             if type(value := getattr(self, name, 1)) is not int or not 1 <= value <= limit:

@@ -26,6 +26,9 @@ class Backend(abc.ABC):
     """Tensors are contiguous and on `device`, and activations are of type `dtype`."""
 
     needs_no_host = False  # whether a CUDA graph can hold a decode step
+    replayable = True  # whether the CPU may record one, which it cannot if other ranks take part
+    token_layouts: tuple[str, ...] = ("standard",)  # of distributed/layouts.py: those that it takes, the best first
+    observe: Callable[[int, Tensor], object] | None = None  # is shown each layer's number and picks
 
     def __init__(self, pool: Pool, device: torch.device, dtype: torch.dtype) -> None:
         self.pool, self.device, self.dtype = pool, device, dtype
@@ -123,6 +126,10 @@ class Backend(abc.ABC):
 
     def run(self, layer: Split, x: Tensor, ids: Tensor, weights: Tensor) -> Tensor:
         return self.start(layer, x, ids, weights)()
+
+    def run_batched(self, layer: Split, x: Tensor, counts: Tensor) -> Tensor:
+        """Each expert's outputs for its first `counts` rows of x [experts, max_tokens, hidden]. Others are zeros."""
+        raise NotImplementedError
 
     def wait(self) -> None:
         """Finish all that was started. No result may reach the user before this returns."""

@@ -95,11 +95,17 @@ class ExpertCache:
         self._forget()
 
     def _enter(self) -> None:
-        while self._under_way and (self._under_way[0].ended is None or self._under_way[0].ended.query()):
-            experts, slots, _ = self._under_way.popleft()
-            new = self._table[experts] < 0  # a step may have fetched it meanwhile
-            self._owners[slots[new]], self._table[experts[new]] = experts[new], slots[new]
-            self._empty += slots[~new].tolist()
+        for experts, slots, _ in [self._under_way.popleft() for _ in range(self._count_ended())]:
+            for expert, slot in zip(experts.tolist(), slots.tolist(), strict=True):
+                if self._table[expert] < 0:  # a step may have fetched it meanwhile
+                    self._owners[slot], self._table[expert] = expert, slot
+                else:
+                    self._empty.append(slot)
+
+    def _count_ended(self) -> int:
+        """Copies end in order, and mostly all have."""
+        counts = range(len(self._under_way), 0, -1)
+        return next((n for n in counts if (event := self._under_way[n - 1].ended) is None or event.query()), 0)
 
     def _evict(self, slots: np.ndarray) -> None:
         self._table[self._owners[slots]], self._owners[slots] = -1, -1
@@ -129,13 +135,13 @@ class ExpertCache:
         self._fetched = int(self._counts[1])
         self._enter()
         wanted, spare = self._advice
-        self._wanted, slots = wanted[self._table[wanted] < 0] if decoding else wanted[:0], self._table[spare]
-        slots, needed = slots[slots >= 0], max(0, len(self._wanted) - len(self._empty))
-        if needed:
+        self._wanted, self._counts[:] = wanted[self._table[wanted] < 0] if decoding else wanted[:0], 0
+        needed, fetching = max(0, len(self._wanted) - len(self._empty)), self.quotas[-1]
+        if needed or fetching:
+            slots = (slots := self._table[spare])[slots >= 0]
             self._evict(slots[:needed])
-        slots = slots[needed:][: len(self._spare)]
-        self._spare[: len(slots)], self._counts[:] = slots, (len(slots), 0)
-        self._held = self._table >= 0
+            slots = slots[needed:][: len(self._spare)]
+            self._spare[: len(slots)], self._counts[0] = slots, len(slots)
         send(self._host, self._device)
 
     def _mark(self) -> torch.cuda.Event | None:
@@ -160,11 +166,14 @@ class ExpertCache:
             picks = (picks + offsets)[picks >= 0]
             self._policy.observe(np.unique(picks) if len(picks) > len(offsets) * self._top_k else picks)
         self._unseen.clear()
-        coming, room = np.zeros_like(self._held), _MOST_COPIES
+        held = self._table >= 0  # the step may be changing it, which only makes the advice a little stale
+        coming, room = np.zeros_like(held), _MOST_COPIES
         for copies in self._under_way:
             coming[copies.experts] = True
         if self.copy_seconds:  # what the link carries in a step, beside what is left from this one
             room = min(room, int(self._seconds / self.copy_seconds) - self._fetched)
         most = max(1, min(room, 2 * room - int(coming.sum())))
-        self._advice = self._policy.advise(self._held, coming, self.copy_cost, most, 2 * len(self._spare))
+        self._advice = self._policy.advise(
+            held, coming, self.copy_cost, most, 2 * len(self._spare) * bool(self.quotas[-1])
+        )
         self._sound = True

@@ -13,6 +13,7 @@ from hybrid_moe.config import Config
 from hybrid_moe.errors import ConfigError, size
 from hybrid_moe.moe.support import GPU_BACKENDS, why_absent, why_no_gpu, why_not
 from hybrid_moe.placement.budget import Needs, Plan, plan_for_cpu, plan_for_gpu
+from hybrid_moe.placement.ranks import Seat
 
 log = logging.getLogger(__name__)
 
@@ -49,12 +50,21 @@ class Hardware:
         state = torch.zeros(STATE_BYTES, dtype=torch.uint8, pin_memory=True).numpy() if self.gpu else None
         return Pool(self.threads, self.isa, self.backend == "cpu", self.nodes, state)
 
-    def plan(self, config: Config, needs: Needs) -> Plan:
-        """For the memory that is free now."""
-        ram, budget = topology.available_ram(), config.gpu_memory
+    def free_memory(self) -> int:
+        """Of the GPU."""
+        if not self.gpu:
+            return 0
+        torch.cuda.empty_cache()
+        return torch.cuda.mem_get_info(self.device)[0]
+
+    def plan(self, config: Config, needs: Needs, seat: Seat | None = None, free: int | None = None) -> Plan:
+        """For the memory that is free now. With expert parallel, the ranks of a host share its RAM."""
+        ram, budget = (
+            topology.available_ram() // (seat.local_ranks if seat and config.expert_parallel > 1 else 1),
+            config.gpu_memory,
+        )
         if self.gpu:
-            torch.cuda.empty_cache()
-            free = torch.cuda.mem_get_info(self.device)[0]
+            free = self.free_memory() if free is None else free
             if isinstance(budget, int) and budget > free:
                 log.warning("gpu_memory is %s, but only %s is free: using that", size(budget), size(free))
             return plan_for_gpu(config, needs, free, ram)

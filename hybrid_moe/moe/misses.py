@@ -23,7 +23,7 @@ class Misses:
 
     def _fetches(self, layer: Split) -> bool:
         """A graph keeps the answer, so capture again after the quotas change."""
-        return layer in self._runs and bool(self._cache.quotas.any())
+        return layer in self._runs and bool(self._cache.quotas[-1])
 
     def note(self, layer: Split, ids: Tensor) -> None:
         """For a long prompt, in place of `take`."""

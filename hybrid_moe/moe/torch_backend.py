@@ -9,6 +9,7 @@ from torch import Tensor
 from cpu_kernels.pool import Job
 from cpu_kernels.routing import Routing
 from hybrid_moe.checkpoint.matrix import Matrix, Projection
+from hybrid_moe.distributed.layouts import in_use
 from hybrid_moe.moe import reference
 from hybrid_moe.moe.backend import Backend, Linear, Router
 from hybrid_moe.moe.cache import NOTED_TOKENS
@@ -16,6 +17,8 @@ from hybrid_moe.moe.split import Split
 
 
 class TorchBackend(Backend):
+    token_layouts = "batched", "standard"
+
     def _linear(self, projection: Projection, precise: bool) -> Linear:
         layout, dtype = projection.layout, torch.float32 if precise else self.dtype
         packed = torch.from_numpy(projection.packed()).to(self.device)
@@ -56,3 +59,8 @@ class TorchBackend(Backend):
             return (out + reply.to(self.device)).to(x.dtype)
 
         return finish
+
+    def run_batched(self, layer: Split, x: Tensor, counts: Tensor) -> Tensor:
+        experts = torch.arange(len(x), dtype=torch.int32, device=x.device)[:, None]
+        ids = experts.where(in_use(counts, x.shape[1]), -1).view(-1, 1)
+        return self.run(layer, x.flatten(0, 1), ids, torch.ones_like(ids, dtype=torch.float32)).view(x.shape)

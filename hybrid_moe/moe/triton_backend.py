@@ -48,6 +48,7 @@ class TritonBackend(Backend):
         super().__init__(pool, device, dtype)
         self._asked, self._chosen = library, dict[ExpertLayout, str]()
         self._misses: dict[Split, Misses] = {}
+        self._sends: dict[int, torch.cuda.CUDAGraph] = {}
 
     def _library(self, layout: ExpertLayout, count: int, top_k: int) -> Library | None:
         if count and layout not in self._chosen:
@@ -120,7 +121,14 @@ class TritonBackend(Backend):
                 cache.copy_cost, cache.copy_seconds = copy_cost(costs), self.streamer.staged_costs.link * nbytes
 
     def _send(self, source: Tensor, out: Tensor) -> None:
+        """The GPU idles meanwhile, and a graph starts several times sooner than a Triton kernel does."""
+        if replay := self._sends.get(out.data_ptr()):
+            return replay.replay()
         handoff.copy(source, out)
+        if self.device.type == "cuda":
+            with torch.cuda.graph(graph := torch.cuda.CUDAGraph(), capture_error_mode="thread_local"):
+                handoff.copy(source, out)
+            self._sends[out.data_ptr()] = graph
 
     def start(self, layer: Split, x: Tensor, ids: Tensor, weights: Tensor) -> Callable[[], Tensor]:
         few, meeting = len(x) <= FLAG_TOKENS, self.handoff

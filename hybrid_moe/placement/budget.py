@@ -53,7 +53,7 @@ class Plan:
     cached: frozenset[int] = frozenset()  # layers whose GPU experts only start as `on_gpu` says, and are in RAM too
 
 
-def _shares(config: Config, needs: Needs) -> dict[int, Share]:
+def resolved_shares(config: Config, needs: Needs) -> dict[int, Share]:
     """Each layer's setting, with "all" resolved."""
     if beyond := [layer for layer in config.layers if layer >= needs.depth]:
         raise ConfigError(f"layers: there is no layer {min(beyond)}. This model has layers 0 to {needs.depth - 1}.")
@@ -124,7 +124,7 @@ def make_plan(config: Config, needs: Needs, on_gpu: Mapping[int, tuple[int, ...]
     return Plan(on_gpu, context, cache, chunk, _bytes(needs, on_gpu), _in_ram(needs, on_gpu), _states(config, needs))
 
 
-def _check_ram(config: Config, needed: int, ram: int, other_fix: str) -> int:
+def check_ram(config: Config, needed: int, ram: int, other_fix: str) -> int:
     """What is left."""
     if needed + _RAM_MARGIN > ram:
         fix = "--quantize int4 (if its experts are floats), " if config.quantize != "int4" else ""
@@ -167,7 +167,7 @@ def _carve(config: Config, needs: Needs, asked: int, ring: int, fills: bool, bud
 
 
 def plan_for_gpu(config: Config, needs: Needs, free: int, ram: int) -> Plan:
-    shares, capped = _shares(config, needs), isinstance(config.gpu_memory, int) and config.gpu_memory <= free
+    shares, capped = resolved_shares(config, needs), isinstance(config.gpu_memory, int) and config.gpu_memory <= free
     budget, asked = int(config.gpu_memory) if capped else free, _bytes(needs, shares)
     ring = needs.ring if _in_ram(needs, _fill(needs, shares, 0)) else 0
     carve = functools.partial(_carve, config, needs, asked, ring, "auto" in shares.values())
@@ -191,18 +191,18 @@ def plan_for_gpu(config: Config, needs: Needs, free: int, ram: int) -> Plan:
         )
     plan = make_plan(config, needs, _fill(needs, shares, room - asked), cache, chunk)
     needed = plan.cpu_experts + needs.embedding + chunk * needs.scratch_per_token
-    return replace(plan, spare_ram=_check_ram(config, needed, ram, "more GPU experts"))
+    return replace(plan, spare_ram=check_ram(config, needed, ram, "more GPU experts"))
 
 
 def plan_for_cpu(config: Config, needs: Needs, ram: int, stand_in: bool) -> Plan:
     """With `stand_in`, a backend on the CPU plays the GPU's part, and "auto" gives it every expert."""
-    shares = _shares(config, needs)
+    shares = resolved_shares(config, needs)
     on_gpu = _fill(needs, shares, float("inf")) if stand_in else dict.fromkeys(shares, ())
     weights = needs.dense + needs.embedding + _in_ram(needs, {}) + needs.state * _states(config, needs)
     room = ram - _RAM_MARGIN - weights
     cache = _cache(config, needs, room / 2)
     chunk = _chunk(config, needs, cache, _CPU_CHUNK, room / 4)
-    _check_ram(
+    check_ram(
         config, weights + cache * needs.kv_per_token + chunk * needs.scratch_per_token, ram, "a lower --max-context"
     )
     return make_plan(config, needs, on_gpu, cache, chunk)

@@ -6,8 +6,8 @@ from hybrid_moe.placement.streaming import Costs
 
 _FETCH_SLOWDOWN = 1.1  # of a kernel that reads pinned RAM, against the copy engine
 _START_SECONDS = 15e-6  # on either device, if it has any share
-_LEAST_GAIN = 0.05
-_LEAST_COPY_COST = 0.5
+_LEAST_GAIN = 0.2  # the CPU starts on a miss during attention, and a fetch waits behind background copies
+_LEAST_COPY_COST = 1.0  # a copy also delays the hand-off, which shares the link
 UNMEASURED = Costs(link=1.0, rows=(1,), cpu=(1e-11,), alone=1e-11)  # where the CPU plays the GPU: it takes no share
 
 

@@ -10,7 +10,7 @@ def taken(link, beside, alone, share="auto"):
 
 
 def test_the_share_follows_the_speeds_of_both_at_once():
-    assert taken(46, 87, 116)[64] == pytest.approx(64 * 42 / (42 + 87), abs=1) and taken(46, 87, 116)[1] == 0
+    assert taken(46, 50, 55)[64] == pytest.approx(64 * 42 / (42 + 50), abs=1) and taken(46, 50, 55)[1] == 0
     assert not taken(25, 35, 60).any()  # the RAM is the limit either way
     assert (taken(50, 3, 3)[:9] == np.arange(9)).all()
 

@@ -46,13 +46,15 @@ class _Embedding(nn.Module):
 
 
 class _Experts(nn.Module):
-    def __init__(self, backend: Backend, split: Split, top_k: int, chunk: int) -> None:
+    def __init__(self, backend: Backend, layer: int, split: Split, top_k: int, chunk: int) -> None:
         super().__init__()
-        self._backend, self._split, self._top_k, self._chunk = backend, split, top_k, chunk
+        self._backend, self._layer, self._split, self._top_k, self._chunk = backend, layer, split, top_k, chunk
 
     def forward(self, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor) -> Tensor:
         backend, x = self._backend, hidden_states.reshape(-1, self._split.layout.hidden)
         ids, weights = (picks.reshape(len(x), self._top_k) for picks in (top_k_index.int(), top_k_weights.float()))
+        if backend.observe:
+            backend.observe(self._layer, ids)
         parts = zip(
             *(part.contiguous().split(self._chunk) for part in (x.to(backend.dtype), ids, weights)), strict=True
         )
@@ -120,7 +122,7 @@ def load_adapted(design: Adapted, plan: Plan, backend: Backend) -> tuple[Any, di
     linears = {name: _Linear(backend, part, name == "lm_head") for name, part in design.linears.items()}
     tables = {name: _Embedding(backend, entry) for name, entry in design.embeddings.items()}
     experts = {
-        block.module: _Experts(backend, splits[index], design.spec.top_k, plan.chunk)
+        block.module: _Experts(backend, index, splits[index], design.spec.top_k, plan.chunk)
         for index, block in design.skeleton.blocks.items()
     }
     model = _from_pretrained(design, backend, {**linears, **tables, **experts})

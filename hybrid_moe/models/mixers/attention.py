@@ -5,28 +5,36 @@ from torch import Tensor
 
 from cpu_kernels.attention import PAGE, page_bytes
 from hybrid_moe.checkpoint.matrix import Projection, projections
-from hybrid_moe.models.mixers.base import Loaded, Mixer, joined, weight_bytes
+from hybrid_moe.models.mixers.base import Loaded, Mixer, Output, joined, of_heads, weight_bytes
 from hybrid_moe.models.ops import Batch, Heads, Ops
 from hybrid_moe.models.reader import Reader, vector
 from hybrid_moe.moe.backend import Backend
+from hybrid_moe.placement.ranks import Seat
 
 
 class Attention(Mixer):
     def __init__(self, reader: Reader, layer: str, window: int) -> None:
         spec, own = reader.spec, f"{layer}.self_attn"
-        self._spec, self._heads = spec, Heads(spec.heads, spec.kv_heads, spec.head_dim, window)
+        seat = Seat() if spec.qk_norm == "all" else reader.seat  # that norm needs all heads, so each rank runs all
+        mine, shared = seat.part(spec.heads, "attention heads"), seat.rank * spec.kv_heads // seat.ranks
+        few = seat.ranks % spec.kv_heads == 0  # then neighbouring ranks each hold the same one
+        kv_mine = range(shared, shared + 1) if few else seat.part(spec.kv_heads, "key-value heads")
+        self._spec, self._heads = spec, Heads(len(mine), len(kv_mine), spec.head_dim, window)
         queries, keys = spec.heads * spec.head_dim, spec.kv_heads * spec.head_dim
         sizes = {"q": queries * (1 + spec.gated_attention), "k": keys, "v": keys}
         q, k, v = (reader.matrix(f"{own}.{x}_proj", size, spec.hidden, spec.qkv_bias) for x, size in sizes.items())
+        q, (k, v) = of_heads(q, mine, spec.heads), (of_heads(matrix, kv_mine, spec.kv_heads) for matrix in (k, v))
         self._gate = None
         if spec.gated_attention:  # each head's rows are its query's, and then its gate's
-            rows = np.arange(2 * queries).reshape(spec.heads, 2, -1)
+            rows = np.arange(q.stored.outputs).reshape(len(mine), 2, -1)
             q, self._gate = q.selected(rows[:, 0].ravel()), Projection((q.selected(rows[:, 1].ravel()),))
         self._qkv = projections(q, k, v)
-        self._output = Projection((reader.matrix(f"{own}.o_proj", spec.hidden, queries, spec.output_bias),))
+        self._output = Output(reader.matrix(f"{own}.o_proj", spec.hidden, queries, spec.output_bias), seat)
         widths = {"": (), "head": (spec.head_dim,) * 2, "all": (queries, keys)}[spec.qk_norm]
         self._norms = [reader.norm(f"{own}.{x}_norm", width) for x, width in zip("qk", widths, strict=False)]
-        self._sinks = reader.found.take(f"{own}.sinks", (spec.heads,)) if spec.sinks else None
+        self._sinks = (
+            reader.found.take(f"{own}.sinks", (spec.heads,)).rows(mine.start, len(mine)) if spec.sinks else None
+        )
         self.nbytes = weight_bytes(*self._qkv, self._output, *filter(None, [self._gate]))
         self.scratch = (queries + 2 * keys) * min(2, len(self._qkv)) + sizes["q"]
 
@@ -35,7 +43,7 @@ class Attention(Mixer):
         return page_bytes(kv_heads, dim) // PAGE if backend == "cpu" else 2 * kv_heads * dim * width
 
     def load(self, ops: Ops, backend: Backend, pages: int, slots: int) -> Loaded:
-        project, output = joined(ops, backend, self._qkv), backend.linear(self._output)
+        project, output = joined(ops, backend, self._qkv), self._output.load(ops, backend)
         gate, norms = self._gate and backend.linear(self._gate), [vector(norm, ops.device) for norm in self._norms]
         wide, epsilon = norms * (self._spec.qk_norm == "all"), self._spec.epsilon
         heads = self._heads._replace(

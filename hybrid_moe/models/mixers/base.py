@@ -4,11 +4,15 @@ import abc
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
+import torch
 from torch import Tensor
 
-from hybrid_moe.checkpoint.matrix import Projection
+from cpu_kernels.layout import BLOCK
+from hybrid_moe.checkpoint.matrix import Matrix, Projection
+from hybrid_moe.checkpoint.slicing import columns
 from hybrid_moe.models.ops import Batch, Ops
 from hybrid_moe.moe.backend import Backend, Linear
+from hybrid_moe.placement.ranks import Seat
 
 
 class Loaded(NamedTuple):
@@ -30,10 +34,42 @@ class Mixer(abc.ABC):
     def load(self, ops: Ops, backend: Backend, pages: int, slots: int) -> Loaded: ...
 
 
-def weight_bytes(*parts: Projection) -> int:
+def weight_bytes(*parts: "Projection | Output") -> int:
     return sum(part.nbytes for part in parts)
 
 
 def joined(ops: Ops, backend: Backend, parts: Sequence[Projection]) -> Linear:
     linears = [backend.linear(part) for part in parts]
     return lambda x: ops.side_by_side([linear(x) for linear in linears])
+
+
+def of_heads(matrix: Matrix, heads: range, count: int) -> Matrix:
+    """Their rows, of those of `count` heads."""
+    width = matrix.stored.outputs // count
+    return matrix.rows(heads.start * width, len(heads) * width)
+
+
+class Output:
+    """A mixer's last projection. With tensor parallel it takes this rank's heads, and sums over the ranks."""
+
+    def __init__(self, matrix: Matrix, seat: Seat) -> None:
+        self._seat, self._shape, width = seat, matrix.layout, matrix.stored.inputs // seat.ranks
+        # Where a rank's heads are not whole groups of inputs, the ranks gather the inputs and cut the outputs.
+        self._gathers = seat.ranks > 1 and matrix.kept.quantized and bool(matrix.order or width % BLOCK)
+        if self._gathers:
+            matrix = of_heads(matrix, seat.part(self._shape.outputs, "hidden values"), self._shape.outputs)
+        elif seat.ranks > 1:
+            matrix = columns(matrix, seat.rank * width, width)
+        self._part = Projection((matrix,))
+        self.nbytes = self._part.nbytes
+
+    def load(self, ops: Ops, backend: Backend) -> Linear:
+        linear, (rank, ranks, *_) = backend.linear(self._part), self._seat
+
+        def gathered(part: Tensor) -> Tensor:
+            width = part.shape[1]
+            return ops.total(torch.nn.functional.pad(part, (rank * width, (ranks - 1 - rank) * width)))
+
+        if self._gathers:
+            return lambda x: gathered(linear(gathered(x).to(x.dtype)))
+        return linear if ranks == 1 else lambda x: ops.total(linear(x))

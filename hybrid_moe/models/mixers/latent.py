@@ -5,7 +5,7 @@ from torch import Tensor
 
 from cpu_kernels.attention import PAGE, page_bytes
 from hybrid_moe.checkpoint.matrix import Projection
-from hybrid_moe.models.mixers.base import Loaded, Mixer, weight_bytes
+from hybrid_moe.models.mixers.base import Loaded, Mixer, Output, of_heads, weight_bytes
 from hybrid_moe.models.ops import Batch, Ops
 from hybrid_moe.models.reader import Reader, vector
 from hybrid_moe.models.spec import Latent
@@ -23,7 +23,8 @@ def _rows(heads: int, plain: int, rotary: int, interleaved: bool) -> np.ndarray:
 class LatentAttention(Mixer):
     def __init__(self, reader: Reader, layer: str, shape: Latent) -> None:
         spec, own = reader.spec, f"{layer}.self_attn"
-        self._shape, self._heads, self._rotary, heads, rotary = shape, spec.heads, spec.rotary, spec.heads, spec.rotary
+        heads, rotary, mine = spec.heads, spec.rotary, reader.seat.part(spec.heads, "attention heads")
+        self._shape, self._heads, self._rotary = shape, len(mine), rotary
         self._compress, queries = None, heads * (shape.key_dim + rotary)
         if shape.query_rank:
             self._compress = Projection(
@@ -32,13 +33,15 @@ class LatentAttention(Mixer):
             self._query_norm = reader.norm(f"{own}.q_a_layernorm", shape.query_rank)
         q = reader.matrix(f"{own}.q_{'b_' * bool(shape.query_rank)}proj", queries, shape.query_rank or spec.hidden)
         kv = reader.matrix(f"{own}.kv_a_proj_with_mqa", shape.rank + rotary, spec.hidden, spec.qkv_bias)
-        self._q = Projection((q.selected(_rows(heads, shape.key_dim, rotary, shape.interleaved)),))
+        self._q = Projection(
+            (of_heads(q, mine, heads).selected(_rows(len(mine), shape.key_dim, rotary, shape.interleaved)),)
+        )
         self._kv = Projection((kv.selected(_rows(1, shape.rank, rotary, shape.interleaved)),))
         self._norm = reader.norm(f"{own}.kv_a_layernorm", shape.rank)
-        self._expand = reader.found.matrix(f"{own}.kv_b_proj", heads * (shape.key_dim + shape.value_dim), shape.rank)
-        self._output = Projection(
-            (reader.matrix(f"{own}.o_proj", spec.hidden, heads * shape.value_dim, spec.output_bias),)
-        )
+        expand = reader.found.matrix(f"{own}.kv_b_proj", heads * (shape.key_dim + shape.value_dim), shape.rank)
+        self._expand = of_heads(expand, mine, heads)
+        output = reader.matrix(f"{own}.o_proj", spec.hidden, heads * shape.value_dim, spec.output_bias)
+        self._output = Output(output, reader.seat)
         self.nbytes = weight_bytes(self._q, self._kv, self._output, *filter(None, [self._compress]))
         self.nbytes += 2 * self._expand.layout.outputs * shape.rank
         self.scratch = queries + heads * (2 * shape.rank + shape.value_dim) + shape.query_rank + shape.rank + rotary
@@ -49,7 +52,7 @@ class LatentAttention(Mixer):
 
     def load(self, ops: Ops, backend: Backend, pages: int, slots: int) -> Loaded:
         shape, heads = self._shape, self._heads
-        q, kv, output = (backend.linear(part) for part in (self._q, self._kv, self._output))
+        q, kv, output = backend.linear(self._q), backend.linear(self._kv), self._output.load(ops, backend)
         compress, norm = self._compress and backend.linear(self._compress), vector(self._norm, ops.device)
         query_norm = vector(self._query_norm, ops.device) if compress else norm
         # The keys' half is needed transposed, which groups of scales do not allow, so this one matrix takes 16 bits.
