@@ -34,7 +34,7 @@ def test_generate_prints_the_text_the_placement_and_the_speed(run, tiny, capsys)
 def test_flags_win_over_the_file_in_any_spelling(run, tiny, tmp_path):
     (tmp_path / "c.yaml").write_text(f"model: {tiny[0]}\nnum_gpu_experts: 1\ncpu_threads: 1\nmoe_backend: torch\n")
     flags = "--kt-num-gpu-experts 2 --KT_cpuinfer=3 --kt-threadpool-count 2 --prompt a --max_new_tokens 1"
-    code, _, log = run("generate", "--config", tmp_path / "c.yaml", *flags.split())
+    code, _, log = run("generate", "--placement=static", "--config", tmp_path / "c.yaml", *flags.split())
     assert code == 0
     assert all(part in log for part in (": 2 experts a layer", "CPU: 4 experts", "3 threads in 2 NUMA nodes"))
 

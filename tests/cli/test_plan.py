@@ -4,6 +4,7 @@ import pytest
 
 from hybrid_moe.checkpoint.shards import File
 from hybrid_moe.engine import rates
+from hybrid_moe.moe import timing
 
 CARD = "--gpu-memory", "8GiB", "--ram-bandwidth", "1GB/s", "--gpu-bandwidth", 500
 
@@ -46,7 +47,7 @@ def test_what_does_not_fit_is_an_error(run, tiny, flags, message):
 
 
 def test_this_machine_is_measured_once(run, tiny, tmp_path, monkeypatch):
-    monkeypatch.setattr(rates.jit, "cache_folder", lambda: tmp_path)
+    monkeypatch.setattr(timing.jit, "cache_folder", lambda: tmp_path)
     monkeypatch.setattr(rates, "_SECONDS", 0)
     _, first, log = run("plan", tiny[0], "--device", "cpu")
     assert "Measuring" in log and "as measured here" in first

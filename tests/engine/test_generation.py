@@ -47,7 +47,7 @@ def test_the_checkpoints_repetition_penalty_is_that_of_transformers(tiny, folder
 
 
 def test_stats_count_the_picks_of_decode_steps(tiny):
-    model = hybrid_moe.load(tiny[0], num_gpu_experts=2, **EXACT)
+    model = hybrid_moe.load(tiny[0], num_gpu_experts=2, placement="static", **EXACT)
     model.generate("Hello", 8)
     ids = torch.tensor([model._session.text.encode("Hello") + greedy_ids(tiny, "Hello", 7)])
     hits = [int((s[5:].topk(3).indices < 2).sum()) for s in tiny[1](ids, output_router_logits=True).router_logits]
