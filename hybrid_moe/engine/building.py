@@ -42,13 +42,12 @@ def _backend(config: Config, hardware: Hardware, design: Design, own: Portion) -
 
 
 def _ops(config: Config, hardware: Hardware, backend: Backend, spec: Spec) -> Ops:
+    fp8_cache = config.kv_cache_dtype == "fp8"
     if hardware.backend == "triton":
         from hybrid_moe.models.triton_ops import TritonOps  # a CPU install has no Triton
 
-        return TritonOps(backend, spec, config.kv_cache_dtype == "fp8")
-    return (
-        CpuOps(backend, spec) if hardware.backend == "cpu" else TorchOps(backend, spec, config.kv_cache_dtype == "fp8")
-    )
+        return TritonOps(backend, spec, fp8_cache)
+    return CpuOps(backend, spec) if hardware.backend == "cpu" else TorchOps(backend, spec, fp8_cache)
 
 
 def _place(backend: Backend, own: Portion, top_k: int) -> tuple[dict[int, Split], list[Loader]]:

@@ -131,8 +131,8 @@ class ExpertCache:
         self._seconds, self._began = now - self._began, now
         picks = self.noted.numpy()[:, : noted * self._top_k].copy()
         self._unseen += [picks] if stepped else np.split(picks, noted, 1) if noted else []
-        self._last, self.copied = (min(tokens, NOTED_TOKENS), decoding), self.copied + int(self._counts[1])
-        self._fetched = int(self._counts[1])
+        self._last, self._fetched = (min(tokens, NOTED_TOKENS), decoding), int(self._counts[1])
+        self.copied += self._fetched
         self._enter()
         wanted, spare = self._advice
         self._wanted, self._counts[:] = wanted[self._table[wanted] < 0] if decoding else wanted[:0], 0
