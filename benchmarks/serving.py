@@ -46,7 +46,7 @@ class Client:
     async def times(self, prompt: list[int], count: int) -> list[float]:
         return [moment async for moment in self.tokens(prompt, count)]
 
-    async def speed(self, streams: int, count: int = 128) -> float:
+    async def speed(self, streams: int, count: int) -> float:
         found = await asyncio.gather(*(self.times(self.prompt(16), count) for _ in range(streams)))
         return streams * (count - 1) / (max(times[-1] for times in found) - min(times[0] for times in found))
 
@@ -92,7 +92,8 @@ async def measure(url: str, server: psutil.Process, arguments: argparse.Namespac
         client = Client(http, may_stop=not arguments.synthetic)
         for streams in (1, 4, 16):
             await client.speed(streams, 4)
-            print(f"{streams} at once: {await client.speed(streams):.1f} tokens/s")
+            speeds = [await client.speed(streams, 128) for _ in range(3 if streams == 1 else 1)]
+            print(f"{streams} at once: {np.median(speeds):.1f} tokens/s")
         print(
             f"A repeated prompt of {arguments.repeated} tokens: {1e3 * await client.repeat(arguments.repeated):.0f} ms"
         )

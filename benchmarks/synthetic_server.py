@@ -3,6 +3,7 @@
 import asyncio
 import itertools
 import socket
+import statistics
 import sys
 import tempfile
 from collections.abc import Sequence
@@ -42,7 +43,8 @@ def main(shape: str) -> None:
         return step(pieces)
 
     vars(runner)["step"] = routed
-    print(f"The engine alone: {1 / measuring.time_decode(runner, 16, 128, None).seconds:.1f} tokens/s")
+    alone = statistics.median(1 / measuring.time_decode(runner, 16, 128, None).seconds for _ in range(3))
+    print(f"The engine alone: {alone:.1f} tokens/s")
     touched = 1 - (1 - spec.top_k / spec.experts) ** 16
     nbytes, read = (
         touched * sum(s.count * s.layout.nbytes for s in runner.splits.values()),

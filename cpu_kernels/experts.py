@@ -37,7 +37,7 @@ from cpu_kernels.matmul import (
 )
 from cpu_kernels.memory import allocate, prefer_node
 from cpu_kernels.pool import Pool, Stage
-from cpu_kernels.scheduler import expect, first_task, following
+from cpu_kernels.scheduler import FAR, NEAR, expect, first_task, following
 from cpu_kernels.tiles import TILE_ROWS
 
 # Totals over all runs, and the last run's span on the monotonic clock.
@@ -46,7 +46,7 @@ _UNIT, _unit_at = record("place first rows tiled inner")
 # Of one stage and one team: a unit's tasks `first` to `end`, and where panel 0 of the expert in place 0 would be.
 _SLICE, _slice_at = record("first end origin stride")
 _JOB, _job_at = record(
-    "input layer successor unit_count top_k tokens ids weights out "
+    "input layer unit_count top_k tokens ids weights out "
     "encoded tiled counts order units sources places inner results owners shrunk activated"
 )
 _LAYER, _layer_at = record(
@@ -56,6 +56,7 @@ _LAYER, _layer_at = record(
 _UNIT_BYTES, _SLICE_BYTES = _UNIT.itemsize, _SLICE.itemsize
 _COMBINE_COLUMNS = 512
 _CACHED_BYTES = 8 << 20  # of results: more would only push the weights out of the caches
+_MOST_EXPECTED = 768 << 10  # bytes that an idle worker fetches: well within an L2 cache
 FORECAST = 64  # picks
 
 
@@ -149,37 +150,45 @@ def _locate(slices: int, units: int, task: int) -> tuple[int, int, int]:
     return index, part.first + offset, slices
 
 
+@helper
+def _expect_share(layer: Any, down: bool, places: int, step: int, units: int, rank: int, at: int, scratch: int) -> int:
+    """Set ranges `at` and `at + 1` to the start of a worker's share of a matmul, and return the share's bytes.
+
+    Each unit's place is an int64, and they are `step` bytes apart from `places` on.
+    """
+    up, slices = matrix_at(layer.up), layer.down_slices if down else layer.up_slices
+    size = layer.down_panels * matrix_at(layer.down).panel_bytes if down else 2 * up.panel_bytes
+    tasks, room = units * (layer.down_tasks if down else up.panels), _MOST_EXPECTED
+    first, end = first_task(scratch, rank, tasks), first_task(scratch, rank + 1, tasks)
+    task = first
+    for index in range(at, at + 2):
+        expect(scratch, index, 0, 0)
+        if task < end:
+            unit, number, where = _locate(slices, units, task)
+            part = _slice_at(where)
+            count = min(end - task, part.end - number)
+            start, nbytes = part.origin + int64s(places + unit * step)[0] * part.stride, min(room, count * size)
+            expect(scratch, index, start + number * size, nbytes)
+            task, room = task + count, room - nbytes
+    return (end - first) * size
+
+
 @Kernel
 def _foresee_down(arguments: int, rank: int, scratch: int) -> int:
     job = _job_at(arguments)
-    layer = _layer_at(job.layer)
-    index, number, where = _locate(
-        layer.down_slices, job.unit_count, first_task(scratch, rank, job.unit_count * layer.down_tasks)
-    )
-    part = _slice_at(where)
-    origin = part.origin + _unit_at(job.units + index * _UNIT_BYTES).place * part.stride
-    size = layer.down_panels * matrix_at(layer.down).panel_bytes
-    expect(scratch, origin + number * size, (part.end - number) * size)
+    _expect_share(_layer_at(job.layer), True, job.units, _UNIT_BYTES, job.unit_count, rank, NEAR, scratch)
     return 0
 
 
 @Kernel
-def _foresee_successor(arguments: int, rank: int, scratch: int) -> int:
-    """The start of this worker's share of the next layer, if that layer's forecast comes true."""
-    job, places, units = _job_at(arguments), int32s(scratch + RESULTS), 0
-    expect(scratch, 0, 0)
-    if not job.successor or int64s(job.tokens)[0] != 1:
-        return 0
-    layer = _layer_at(job.successor)
-    for pick in range(min(job.top_k, FORECAST)):
-        places[units] = _home(layer, int32s(layer.forecast)[pick])
-        units += places[units] >= 0
-    if units:
-        up = matrix_at(layer.up)
-        index, block, where = _locate(layer.up_slices, units, first_task(scratch, rank, units * up.panels))
-        part = _slice_at(where)
-        size = 2 * up.panel_bytes
-        expect(scratch, part.origin + places[index] * part.stride + block * size, (part.end - block) * size)
+def _foresee_layer(arguments: int, rank: int, scratch: int) -> int:
+    """This worker's share of one token in a layer, if that layer's forecast comes true."""
+    layer, places, units = _layer_at(arguments), scratch + RESULTS, 0
+    for pick in range(FORECAST):
+        int64s(places)[units] = _home(layer, int32s(layer.forecast)[pick])
+        units += int64s(places)[units] >= 0
+    nbytes = _expect_share(layer, False, places, 8, units, rank, FAR, scratch)
+    _expect_share(layer, True, places, 8, units if 3 * nbytes < 2 * _MOST_EXPECTED else 0, rank, FAR + 2, scratch)
     return 0
 
 
@@ -238,7 +247,7 @@ def _gate_and_up(arguments: int, task: int, scratch: int) -> int:
     picks, kind = job.sources + 4 * unit.first, activation_at(layer.activation)
     if layer.orders:
         orders = layer.orders + unit.place * layer.tail_stride
-        operand, second = gather_ordered(rows, orders, picks, count, tiled, index, scratch)
+        operand, second = gather_ordered(rows, orders, panel, picks, count, tiled, index, scratch)
     else:
         operand = second = gather(rows, picks, count, tiled, index, scratch)
     for row in range(count if tiled else 0):
@@ -382,6 +391,11 @@ class Experts:
         sizes |= {"updates": origin + layout.updates_offset, "rank": layout.rank, "update_bytes": layout.update_bytes}
         return filled(_LAYER, **sizes, **{name: array.ctypes.data for name, array in arrays.items()})
 
+    def hint(self) -> int:
+        """For `scheduler.HINT`: idle workers fetch the experts that `forecast` names."""
+        read = self._up, self._down, self.homes, self.forecast, self._tables
+        return self.pool.hint(Stage(_foresee_layer, self._record(), 0, read, _foresee_layer))
+
     def store(self, expert: int, packed: np.ndarray) -> None:
         for memory, runs in self.slices:
             for whole, part in runs:
@@ -394,16 +408,12 @@ class Experts:
         weights: np.ndarray,
         out: np.ndarray,
         tokens: np.ndarray | None = None,
-        *,
-        successor: "Experts | None" = None,
     ) -> list[Stage]:
         """out[t] = the sum over k of weights[t, k] * expert ids[t, k] of x[t]. Experts that are not here add nothing.
 
         x, out        [capacity, hidden]  float32, contiguous
         ids, weights  [capacity, top_k]   int32 and float32, contiguous
         tokens        [1]                 int64: rows in use, read when the job runs. By default all
-
-        After one token, idle workers fetch the experts that the `forecast` of the `successor` names.
         """
         up, down, (capacity, top_k) = self.layout.up, self.layout.down, ids.shape
         tokens = np.array([capacity], np.int64) if tokens is None else tokens
@@ -434,15 +444,14 @@ class Experts:
             "weights": weights,
             "out": out,
         }
-        arrays |= {"successor": successor._record()} if successor else {}
         job = filled(_JOB, top_k=top_k, **buffers, **{name: array.ctypes.data for name, array in arrays.items()})
         return [
-            Stage(_plan, job, 1, (self, successor, x, arrays, memory)),
+            Stage(_plan, job, 1, (self, x, arrays, memory)),
             Stage(encode_row, source, 0),
             *[Stage(_shrink_inputs, job, 0)] * adapted,
             Stage(_gate_and_up, job, 0, foresee=_foresee_down),
             *[Stage(_shrink_inner, job, 0)] * adapted,
-            Stage(_down, job, 0, foresee=_foresee_successor),
+            Stage(_down, job, 0),
             Stage(_combine, job, 0),
             Stage(_finish, job, 1),
         ]

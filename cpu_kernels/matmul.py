@@ -69,9 +69,13 @@ def describe(layout: Layout, isa: Isa, spiky: bool = False) -> np.ndarray:
 
 
 @helper
-def _reorder(source: int, order: int, target: int, count: int) -> None:
-    for i in range(count):
-        floats(target)[i] = floats(source)[int32s(order)[i]]
+def _reorder(source: int, order: int, target: int, count: int, ahead: int) -> None:
+    """So that the RAM does not idle, it fetches 16 bytes from `ahead` on for each value."""
+    for first in range(0, count, BLOCK):
+        for line in range(8 if ahead else 0):
+            prefetch(ahead + 16 * first + 64 * line)
+        for i in range(first, min(first + BLOCK, count)):
+            floats(target)[i] = floats(source)[int32s(order)[i]]
 
 
 @Kernel
@@ -83,7 +87,7 @@ def encode_row(arguments: int, row: int, scratch: int) -> int:
     if matrix.encode_spans:
         width = (width + SPAN - 1) // SPAN * SPAN
     if rows.order:
-        _reorder(source, rows.order, scratch + GATHERED, matrix.inputs)
+        _reorder(source, rows.order, scratch + GATHERED, matrix.inputs, 0)
         source = scratch + GATHERED
     if matrix.inputs < width:
         for i in range(width):
@@ -127,7 +131,7 @@ def gather(rows: Any, picks: int, count: int, tiled: bool, unit: int, scratch: i
 
 @helper
 def gather_ordered(
-    rows: Any, orders: int, picks: int, count: int, tiled: bool, unit: int, scratch: int
+    rows: Any, orders: int, panels: int, picks: int, count: int, tiled: bool, unit: int, scratch: int
 ) -> tuple[int, int]:
     """As `gather`, for two matrices that each have their own order of whole blocks. It encodes the rows itself."""
     matrix, line = matrix_at(rows.matrix), scratch + GATHERED
@@ -135,8 +139,11 @@ def gather_ordered(
     start, size = line + 4 * matrix.inputs, (count + TILE_ROWS - 1) // TILE_ROWS * TILE_ROWS * (row_bytes + 8)
     for side in range(2 if int64s(scratch)[0] != unit + 1 else 0):
         operand, order = start + side * size, orders + 4 * side * matrix.inputs
+        ahead = panels + side * matrix.panel_bytes
         for row in range(count):
-            _reorder(rows.source + 4 * int32s(picks)[row] * matrix.inputs, order, line, matrix.inputs)
+            _reorder(
+                rows.source + 4 * int32s(picks)[row] * matrix.inputs, order, line, matrix.inputs, ahead * (row == 0)
+            )
             if tiled:
                 for i in range(0, matrix.inputs, 16):
                     target = tile_address(operand, matrix.blocks, row, i // BLOCK) + 2 * (i % BLOCK)

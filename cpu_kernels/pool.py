@@ -44,7 +44,7 @@ class Job:
         self.address: int = self._table.ctypes.data
 
 
-def _serve(state: np.ndarray, scratch: np.ndarray, rank: int, cpus: set[int] | None) -> None:
+def _serve(state: np.ndarray, memory: object, rank: int, cpus: set[int] | None) -> None:
     """Holds the pool's memory, but not the pool, so that an unused pool is collected and stops its threads."""
     if cpus:
         os.sched_setaffinity(0, cpus)
@@ -95,6 +95,7 @@ class Pool:
         self._scratch = allocate(threads * scheduler.SCRATCH_BYTES)
         self._done = self.state[scheduler.DONE :][:8].view(np.int64)
         self._job: Job | None = None
+        self._hints: list[Job] = []
         self._start(threads)
 
     def resize(self, threads: int) -> None:
@@ -113,10 +114,9 @@ class Pool:
         scheduler.serve(self._address, 0, 1)  # compiles here, where an error or Ctrl-C reaches the caller
         self.wake()
 
+        memory = self._scratch, self._hints
         workers = [
-            threading.Thread(
-                target=_serve, args=(self.state, self._scratch, rank, cpus), name="hybrid-moe", daemon=True
-            )
+            threading.Thread(target=_serve, args=(self.state, memory, rank, cpus), name="hybrid-moe", daemon=True)
             for rank, cpus in list(enumerate(places))[caller_works:]
         ]
         for worker in workers:
@@ -126,6 +126,11 @@ class Pool:
     def wake(self) -> None:
         """Have the workers spinning, for jobs that a GPU is about to start."""
         scheduler.ring(self._address, 0)
+
+    def hint(self, stage: Stage) -> int:
+        """What to write to `scheduler.HINT` for this stage. It is kept for good, so it must not keep the pool."""
+        self._hints.append(Job([stage]))
+        return self._hints[-1].address
 
     def submit(self, job: Job) -> None:
         """Start a job and return at once. Its arrays must be left alone until `sync` returns."""

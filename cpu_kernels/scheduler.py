@@ -7,7 +7,8 @@ that is slow or descheduled delays only the task it holds. A worker that has not
 weights that it expects to read next, so that the RAM does not idle between stages, or while the GPU has its turn.
 
 The pool's state is a page of words, each on cache lines of its own. To start a job, clear DONE and write the job's
-address to BELL. A GPU kernel can do both.
+address to BELL. A GPU kernel can do both. It can also write to HINT the address of a stage, whose `foresee` each worker
+then runs once, as soon as it has nothing else to do.
 """
 
 from typing import Any
@@ -34,10 +35,12 @@ SETTINGS, settings_at = record("workers scratch spin_ns poll_ns stopped")
 _STAGE_BYTES = STAGE.itemsize
 
 LINE = 128  # the CPU fetches cache lines in pairs
-BELL, DONE, CURRENT, REMAINING, ALARM, SLEEPERS, SHARES = (LINE * index for index in range(1, 8))
+BELL, DONE, HINT, CURRENT, REMAINING, ALARM, SLEEPERS, SHARES = (LINE * index for index in range(1, 9))
 SCRATCH_BYTES = 6 << 20  # for each worker. Its first word is zero whenever the worker joins a stage
 _HOUR_NS, _TURN_NS = 3600 * 10**9, 300_000
-_MOST_EXPECTED, _FETCH_STEP = 768 << 10, 1024  # bytes: well within an L2 cache, and between two looks for work
+_FETCH_STEP = 1024  # bytes between two looks for work
+_WORKERS, _HINTED, _RANGES = 2, 3, 4  # words of the scratch
+NEAR, FAR, _RANGE_COUNT = 0, 2, 6  # the first range of a worker's next stage, and of a hint
 
 
 @helper
@@ -47,26 +50,30 @@ def following(scratch: int, steps: int) -> Any:
 
 
 @helper
-def expect(scratch: int, address: int, nbytes: int) -> None:
-    """For a stage's `foresee(arguments, rank, scratch)`: name what this worker should fetch while it is idle."""
-    int64s(scratch)[2], int64s(scratch)[3] = address, address + min(nbytes, _MOST_EXPECTED)
+def expect(scratch: int, index: int, address: int, nbytes: int) -> None:
+    """For `foresee(arguments, rank, scratch)`: set one of the ranges that this worker fetches, in order, while idle."""
+    int64s(scratch)[_RANGES + 2 * index], int64s(scratch)[_RANGES + 2 * index + 1] = address, address + nbytes
 
 
 @helper
 def first_task(scratch: int, rank: int, tasks: int) -> int:
-    """For `foresee`: where this worker's share of a stage would start."""
-    return rank * tasks // int64s(scratch)[4]
+    """For `foresee`: where a worker's share of a stage would start."""
+    return rank * tasks // int64s(scratch)[_WORKERS]
 
 
 @helper
-def _pass_time(scratch: int) -> None:
-    start = int64s(scratch)[2]
-    if start < int64s(scratch)[3]:
-        int64s(scratch)[2] += _FETCH_STEP
-        for address in range(start, start + _FETCH_STEP, 64):
-            prefetch(address)
-    else:
-        pause()
+def _pass_time(pool: int, rank: int, scratch: int) -> None:
+    words, hint = int64s(scratch), load_acquire(pool + HINT)
+    if hint != words[_HINTED]:
+        words[_HINTED] = hint
+        call3(stage_at(hint).foresee, stage_at(hint).arguments, rank, scratch)
+    for at in range(_RANGES, _RANGES + 2 * _RANGE_COUNT, 2):
+        if words[at] < words[at + 1]:
+            for address in range(words[at], words[at] + _FETCH_STEP, 64):
+                prefetch(address)
+            words[at] += _FETCH_STEP
+            return
+    pause()
 
 
 @helper
@@ -123,12 +130,13 @@ def _work(pool: int, rank: int, scratch: int, steal: bool) -> bool:
             if not finished:
                 address = load_acquire(pool + CURRENT)
                 int64s(scratch)[0] = 0
+                for index in range(NEAR, FAR):
+                    expect(scratch, index, 0, 0)
             call3(stage_at(address).kernel, stage_at(address).arguments, task, scratch)
             finished += 1
         if not (finished or steal):
             break
     if finished and stage_at(address).foresee:  # before the claims are given up, since then the job may be freed
-        int64s(scratch)[4] = workers
         call3(stage_at(address).foresee, stage_at(address).arguments, rank, scratch)
     if finished and fetch_add(pool + REMAINING, -finished) == finished:
         _open(pool, address + _STAGE_BYTES, scratch)
@@ -140,6 +148,7 @@ def serve(pool: int, rank: int, until_done: int) -> int:
     """Be worker `rank`, until the pool stops or, with `until_done`, until the current job ends."""
     settings = settings_at(pool)
     scratch = settings.scratch + rank * SCRATCH_BYTES
+    int64s(scratch)[_WORKERS] = settings.workers
     idle, since, yielded, alarm = 0, clock(), 0, load_acquire(pool + ALARM)
     while (load_acquire(pool + DONE) if until_done else settings.stopped) == 0:
         # Idle workers mostly watch their own share. All of them watching all shares would slow every hand-over.
@@ -157,7 +166,7 @@ def serve(pool: int, rank: int, until_done: int) -> int:
                 yielded = clock()
         else:
             idle += 1
-            _pass_time(scratch)
+            _pass_time(pool, rank, scratch)
             if idle % 1024 == 0:
                 yield_core()
                 if idle == 1024 or alarm != load_acquire(pool + ALARM):

@@ -170,18 +170,25 @@ def collect(
     return out
 
 
-@triton.jit
-def _post_misses(ids: tl.tensor, table: tl.tensor, out: tl.tensor, TOP_K: tl.constexpr, CHAINED: tl.constexpr) -> None:
+@triton.jit(do_not_specialize=["hint"])
+def _post_misses(
+    ids: tl.tensor, table: tl.tensor, out: tl.tensor, word: tl.tensor, hint: tl.int64, TOP_K: tl.constexpr,
+    NATIVE: tl.constexpr, CHAINED: tl.constexpr,
+) -> None:  # fmt: skip
     await_inputs(CHAINED)
     at = tl.arange(0, triton.next_power_of_2(TOP_K))
     experts = tl.load(ids + at, mask=at < TOP_K, other=-1)
     missed = tl.load(table + experts, mask=experts >= 0, other=0) < 0
     tl.store(out + at, tl.where(missed, experts, -1), mask=at < TOP_K)
+    if tl.max(missed.to(tl.int32)) > 0:
+        _fence(NATIVE)
+        tl.store(word, hint)
 
 
-def post_misses(ids: Tensor, table: Tensor, out: Tensor) -> None:
-    """Write one token's ids to pinned memory, with -1 for experts that have a slot."""
-    _post_misses[(1,)](ids, table, out, ids.numel(), num_warps=1, **chain(ids.device))
+def post_misses(ids: Tensor, table: Tensor, out: Tensor, word: Tensor, hint: int) -> None:
+    """Write one token's ids to pinned memory, with -1 for those that have a slot. If any has none, set `word` too."""
+    arguments = ids, table, out, word, hint, min(ids.numel(), len(out)), target(ids.device).native
+    _post_misses[(1,)](*arguments, num_warps=1, **chain(ids.device))
 
 
 @triton.jit(do_not_specialize=["count"])

@@ -62,15 +62,17 @@ def norm(x: Tensor, weight: Tensor, epsilon: float) -> None:
 
 @triton.jit
 def _gate(
-    x: tl.tensor, gates: tl.tensor, ROW: tl.constexpr, WIDTH: tl.constexpr, SILU: tl.constexpr, CHAINED: tl.constexpr
-) -> None:
+    x: tl.tensor, gates: tl.tensor, out: tl.tensor, ROW: tl.constexpr, WIDTH: tl.constexpr, SILU: tl.constexpr,
+    CHAINED: tl.constexpr,
+) -> None:  # fmt: skip
     await_inputs(CHAINED)
     row, columns = tl.program_id(0).to(tl.int64), tl.program_id(1) * 1024 + tl.arange(0, 1024)
     gate = tl.load(gates + row * ROW + columns, mask=columns < WIDTH).to(tl.float32)
     values = tl.load(x + row * WIDTH + columns, mask=columns < WIDTH).to(tl.float32) / (1 + tl.exp(-gate))
-    tl.store(x + row * WIDTH + columns, values * gate if SILU else values, mask=columns < WIDTH)
+    tl.store(out + row * WIDTH + columns, values * gate if SILU else values, mask=columns < WIDTH)
 
 
-def gate(x: Tensor, gates: Tensor, silu: bool) -> None:
-    """Multiply contiguous x [tokens, width] in place by the sigmoid, or the SiLU, of gates of that shape."""
-    _gate[len(x), triton.cdiv(x.shape[1], 1024)](x, gates, gates.stride(0), x.shape[1], silu, **chain(x.device))
+def gate(x: Tensor, gates: Tensor, out: Tensor, silu: bool) -> Tensor:
+    """out = contiguous x [tokens, width] times the sigmoid, or the SiLU, of gates of that shape. It may be x."""
+    _gate[len(x), triton.cdiv(x.shape[1], 1024)](x, gates, out, gates.stride(0), x.shape[1], silu, **chain(x.device))
+    return out

@@ -8,27 +8,21 @@ import triton.language as tl
 
 
 @triton.jit
-def _item(panels: tl.tensor, offset: tl.tensor, columns: tl.tensor, BYTES: tl.constexpr, mask: tl.tensor) -> tl.tensor:
-    """In the low bits of a word. Triton pipelines no load of under 32 bits, so an item comes with its neighbours."""
-    return tl.load(panels + offset + columns // (4 // BYTES), mask=mask) >> (columns % (4 // BYTES) * (8 * BYTES))
-
-
-@triton.jit
-def _exact(panels: tl.tensor, offset: tl.tensor, columns: tl.tensor, BYTES: tl.constexpr, mask: tl.tensor) -> tl.tensor:
-    """The same, by loads that are contiguous across columns."""
-    kind: tl.constexpr = tl.int8 if BYTES == 1 else tl.int16 if BYTES == 2 else tl.int32
-    return tl.load((panels + offset).to(tl.pointer_type(kind)) + columns, mask=mask).to(tl.int32)
+def _item(panels: tl.tensor, columns: tl.tensor, BYTES: tl.constexpr, WORDS: tl.constexpr) -> tl.tensor:
+    """In the low bits of an int32. Triton pipelines no load of under 32 bits, so with WORDS its neighbours come too."""
+    if WORDS:
+        found = tl.load(panels + columns // (4 // BYTES)) >> (columns % (4 // BYTES) * (8 * BYTES))
+    else:
+        kind: tl.constexpr = tl.int8 if BYTES == 1 else tl.int16 if BYTES == 2 else tl.int32
+        found = tl.load(panels.to(tl.pointer_type(kind)) + columns).to(tl.int32)
+    return found
 
 
 @triton.jit
 def raw_scales(
-    panels: tl.tensor, columns: tl.tensor, group: tl.tensor, FORM: tl.constexpr, WORDS: tl.constexpr,
-    mask: tl.tensor = None,
-) -> tl.tensor:  # fmt: skip
-    if WORDS:
-        return _item(panels, group * (FORM.group_bytes // 4), columns, FORM.scale_bytes, mask)
-    else:
-        return _exact(panels, group * (FORM.group_bytes // 4), columns, FORM.scale_bytes, mask)
+    panels: tl.tensor, columns: tl.tensor, group: tl.tensor, FORM: tl.constexpr, WORDS: tl.constexpr
+) -> tl.tensor:
+    return _item(panels + group * (FORM.group_bytes // 4), columns, FORM.scale_bytes, WORDS)
 
 
 @triton.jit
@@ -49,13 +43,9 @@ def scales(bits: tl.tensor, FORM: tl.constexpr) -> tl.tensor:
 
 @triton.jit
 def zeros(
-    panels: tl.tensor, columns: tl.tensor, group: tl.tensor, FORM: tl.constexpr, WORDS: tl.constexpr,
-    mask: tl.tensor = None,
-) -> tl.tensor:  # fmt: skip
-    if WORDS:
-        return _item(panels, group * (FORM.group_bytes // 4) + 8 * FORM.scale_bytes, columns, 1, mask) & 255
-    else:
-        return _exact(panels, group * (FORM.group_bytes // 4) + 8 * FORM.scale_bytes, columns, 1, mask) & 255
+    panels: tl.tensor, columns: tl.tensor, group: tl.tensor, FORM: tl.constexpr, WORDS: tl.constexpr
+) -> tl.tensor:
+    return _item(panels + (group * (FORM.group_bytes // 4) + 8 * FORM.scale_bytes), columns, 1, WORDS) & 255
 
 
 @triton.jit

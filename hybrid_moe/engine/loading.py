@@ -28,15 +28,22 @@ from hybrid_moe.logs import show_logs
 from hybrid_moe.models.native import Native
 from hybrid_moe.moe.hardware import Hardware, choose_hardware
 from hybrid_moe.moe.spread import serve_experts
+from hybrid_moe.placement.profile import Profile
 
 log = logging.getLogger(__name__)
 
 
-def _arrange(config: Config, hardware: Hardware, model: Survey, world: World | None, free: int | None) -> Portion:
+def _arrange(
+    config: Config,
+    hardware: Hardware,
+    model: Survey,
+    profile: Profile | None,
+    world: World | None = None,
+    free: int | None = None,
+) -> Portion:
     design, seat = model.design, world.seat if world else None
     hardware.check(design.layouts, design.stored)
-    profile, planner = chosen_profile(config, design.spec), functools.partial(hardware.plan, seat=seat, free=free)
-    own = portion(config, design, hardware, profile, seat, planner)
+    own = portion(config, design, hardware, profile, seat, functools.partial(hardware.plan, seat=seat, free=free))
     card = torch.cuda.get_device_name(hardware.device) if hardware.gpu else "played by the CPU"
     for line in describe(design, hardware, card, own, building.graphs(config, hardware, world)):
         log.info("%s%s", f"Rank {world.rank}: " if world else "", line)
@@ -63,8 +70,9 @@ def _loading(own: Portion) -> Iterator[None]:
     log.info("Loaded %s, and ready in %.1f s", size(weights), time.perf_counter() - start)
 
 
-def _start(config: Config, hardware: Hardware, model: Survey) -> Runner:
-    with _loading(own := _arrange(config, hardware, model, None, None)):
+def _start(config: Config, model: Survey) -> Runner:
+    hardware = choose_hardware(config)
+    with _loading(own := _arrange(config, hardware, model, chosen_profile(config, model.design.spec))):
         return building.build(config, hardware, model.design, own)()
 
 
@@ -86,10 +94,10 @@ def start_rank(config: Config, world: World, model: Survey | None = None) -> tup
         own_model = world.together(lambda: survey(config, seat=seat) if sliced or not model else model)
         # Tensor parallel ranks must choose alike, and ranks that share a GPU must all look before any fills it.
         frees = world.exchange(hardware.free_memory() // seat.on_its_gpu)
-        own = world.together(
-            lambda: _arrange(config, hardware, own_model, world, min(frees) if sliced else frees[seat.rank])
-        )
-        ranks.check_alike(world, config, own_model, chosen_profile(config, own_model.design.spec))
+        free = min(frees) if sliced else frees[seat.rank]
+        profile = world.together(lambda: chosen_profile(config, own_model.design.spec))
+        own = world.together(lambda: _arrange(config, hardware, own_model, profile, world, free))
+        ranks.check_alike(world, config, own_model, profile)
         plans = world.exchange([own.plan.context, own.plan.cache, own.plan.chunk, list(own.plan.on_gpu.values())])
         if sliced and any(plan[3] != plans[0][3] for plan in plans):
             world.leave()
@@ -114,13 +122,13 @@ def start_rank(config: Config, world: World, model: Survey | None = None) -> tup
 
 def _open(config: Config, model: Survey, first_prompt: Prompt | None) -> tuple[Session | None, ranks.Party | None]:
     """A `first_prompt` is only encoded, so that a fault in it shows before the long load."""
-    hardware, text = choose_hardware(config), model.text
     if first_prompt is not None:
-        required(text).encode(first_prompt)
-    runner, party = (
-        start_rank(config, ranks.join(config), model) if config.ranks > 1 else (_start(config, hardware, model), None)
-    )
-    return Session(runner, text, list(config.lora), party) if runner else None, party
+        required(model.text).encode(first_prompt)
+    if config.ranks > 1:
+        runner, party = start_rank(config, ranks.join(config), model)
+    else:
+        runner, party = _start(config, model), None
+    return Session(runner, model.text, list(config.lora), party) if runner else None, party
 
 
 def open_survey(config: Config, model: Survey, first_prompt: Prompt | None = None) -> Session:
@@ -140,7 +148,7 @@ def open_model(config: Config, first_prompt: Prompt | None = None) -> Session:
 def open_synthetic(config: Config, raw: dict[str, Any]) -> PagedRunner:
     if config.ranks > 1:
         raise ConfigError("Random weights run on one rank. Give a model, or no parallel setting.")
-    return cast(PagedRunner, _start(config, choose_hardware(config), survey_synthetic(config, raw)))
+    return cast(PagedRunner, _start(config, survey_synthetic(config, raw)))
 
 
 def load(

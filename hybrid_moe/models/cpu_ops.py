@@ -53,8 +53,9 @@ class CpuOps(Ops):
     def norm(self, x: Tensor, weight: Tensor, epsilon: float) -> None:
         self.pool.launch([rows.norm(x.numpy(), weight.numpy(), epsilon)])
 
-    def gate(self, x: Tensor, gates: Tensor, silu: bool) -> None:
+    def gate(self, x: Tensor, gates: Tensor, silu: bool) -> Tensor:
         self.pool.launch([rows.gate(x.numpy(), gates.numpy(), silu)])
+        return x
 
     def attention(self, qkv: Tensor, cache: Tensor, rope: Tensor, heads: Heads, batch: Batch) -> Tensor:
         out = qkv.new_empty(len(qkv), heads.queries * heads.dim)

@@ -112,8 +112,8 @@ class Ops(abc.ABC):
         """The RMS norm of each part of a view [tokens, parts, width], in place."""
 
     @abc.abstractmethod
-    def gate(self, x: Tensor, gates: Tensor, silu: bool) -> None:
-        """Multiply x [tokens, width] in place by the sigmoid, or the SiLU, of a view of that shape."""
+    def gate(self, x: Tensor, gates: Tensor, silu: bool) -> Tensor:
+        """x [tokens, width] times the sigmoid, or the SiLU, of a view of that shape, as `dtype`. It may overwrite x."""
 
     @abc.abstractmethod
     def attention(self, qkv: Tensor, cache: Tensor, rope: Tensor, heads: Heads, batch: Batch) -> Tensor:

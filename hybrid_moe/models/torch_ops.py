@@ -30,8 +30,8 @@ class TorchOps(Ops):
     def norm(self, x: Tensor, weight: Tensor, epsilon: float) -> None:
         x.copy_(functional.rms_norm(x.float(), weight.shape, weight, epsilon))
 
-    def gate(self, x: Tensor, gates: Tensor, silu: bool) -> None:
-        x *= functional.silu(gates) if silu else gates.sigmoid()
+    def gate(self, x: Tensor, gates: Tensor, silu: bool) -> Tensor:
+        return (x * (functional.silu(gates) if silu else gates.sigmoid())).to(self.dtype)
 
     def attention(self, qkv: Tensor, cache: Tensor, rope: Tensor, heads: Heads, batch: Batch) -> Tensor:
         q, k, v = qkv.float().unflatten(1, (-1, heads.dim)).split([heads.queries, heads.keys, heads.keys], 1)

@@ -36,8 +36,8 @@ class TritonOps(Ops):
     def norm(self, x: Tensor, weight: Tensor, epsilon: float) -> None:
         norm.norm(x, weight, epsilon)
 
-    def gate(self, x: Tensor, gates: Tensor, silu: bool) -> None:
-        norm.gate(x, gates, silu)
+    def gate(self, x: Tensor, gates: Tensor, silu: bool) -> Tensor:
+        return norm.gate(x, gates, x if x.dtype == self.dtype else torch.empty_like(x, dtype=self.dtype), silu)
 
     def attention(self, qkv: Tensor, cache: Tensor, rope: Tensor, heads: Heads, batch: Batch) -> Tensor:
         (inputs, spans), spec = _inputs(qkv, cache, rope, batch), self.spec

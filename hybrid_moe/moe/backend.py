@@ -115,7 +115,7 @@ class Backend(abc.ABC):
             cache.begin(tokens, decoding, self._send)
         yield
         for cache in self.caches:
-            cache.proceed()
+            cache.proceed(self._send)
 
     @abc.abstractmethod
     def start(self, layer: Split, x: Tensor, ids: Tensor, weights: Tensor) -> Callable[[], Tensor]:

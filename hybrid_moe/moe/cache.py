@@ -2,7 +2,8 @@
 
 The ledger has two writers, which take turns. Between passes, the host edits its copy and sends it to the GPU. Within a
 decode step, a kernel may give spare slots to misses, and edits both copies. A background copy goes into a slot that no
-table names, and is entered once it has ended, so no half-copied expert is ever read and no step waits.
+table names, and is entered once it has ended, so no half-copied expert is ever read and no step waits. Where the GPU
+takes no misses, the host is the only writer, so it makes its edits during a pass and queues them behind it.
 """
 
 import collections
@@ -23,6 +24,8 @@ from hybrid_moe.placement.cache import Advice, CachePolicy
 NOTED_TOKENS = 64  # the end of a prompt that warms the cache
 _SPARE_SHARE = 8  # one slot in so many may go to a step's misses
 _GROUP, _MOST_COPIES = 8, 128  # copies that are entered together, and that are under way
+
+Send = Callable[[Tensor, Tensor], object]  # queues a copy from its first argument to its second
 
 
 class _Copies(NamedTuple):
@@ -79,6 +82,7 @@ class ExpertCache:
     def _forget(self) -> None:
         self._policy, self._advice = CachePolicy(len(self._table)), Advice(self._start[:0], self._start[::-1])
         self._unseen: list[np.ndarray] = []
+        self._updated = False  # whether the ledger is ready for the next pass
         self._last = 0, False  # the tokens of the last pass, and whether it was a decode step
         self._began, self._seconds, self._sound = time.perf_counter(), 0.0, True
 
@@ -121,9 +125,13 @@ class ExpertCache:
         self._table[:], self._owners[:] = -1, -1
         self._table[experts], self._owners[trusted] = trusted, experts
         self._under_way.clear()
-        self._empty = np.flatnonzero(self._owners < 0).tolist()
+        self._empty, self._updated = np.flatnonzero(self._owners < 0).tolist(), False
 
-    def begin(self, tokens: int, decoding: bool, send: Callable[[Tensor, Tensor], object]) -> None:
+    def fetches(self, tokens: int) -> bool:
+        """Whether the GPU may take misses of so many tokens. A graph keeps the answer: capture when `quotas` change."""
+        return bool(self.quotas[: tokens * self._top_k + 1].any())
+
+    def begin(self, tokens: int, decoding: bool, send: Send) -> None:
         """Before a pass, when the last one has ended. The GPU idles meanwhile, so this does little."""
         if not self._sound:
             self._recover()
@@ -133,11 +141,16 @@ class ExpertCache:
         self._unseen += [picks] if stepped else np.split(picks, noted, 1) if noted else []
         self._last, self._fetched = (min(tokens, NOTED_TOKENS), decoding), int(self._counts[1])
         self.copied += self._fetched
+        self._fetching = self.fetches(tokens)
+        if self._fetching or not self._updated:
+            self._update(send)
+
+    def _update(self, send: Send) -> None:
+        """Enter the copies that have ended, and make room for the next ones."""
         self._enter()
         wanted, spare = self._advice
-        self._wanted, self._counts[:] = wanted[self._table[wanted] < 0] if decoding else wanted[:0], 0
-        needed, fetching = max(0, len(self._wanted) - len(self._empty)), self.quotas[-1]
-        if needed or fetching:
+        self._wanted, self._counts[:] = wanted[self._table[wanted] < 0], 0
+        if (needed := max(0, len(self._wanted) - len(self._empty))) or self._fetching:
             slots = (slots := self._table[spare])[slots >= 0]
             self._evict(slots[:needed])
             slots = slots[needed:][: len(self._spare)]
@@ -155,9 +168,9 @@ class ExpertCache:
                 self.link.copy(self.slots[slot], self._by_row[row], [own])
             self._under_way.append(_Copies(*group, self._mark()))
 
-    def proceed(self) -> None:
+    def proceed(self, send: Send) -> None:
         """Once a pass is launched: start the copies that it made room for, and think about the next one."""
-        if count := min(len(self._wanted), len(self._empty)):
+        if count := min(len(self._wanted), len(self._empty)) * self._last[1]:  # a prompt needs the link
             slots, self._empty = np.array(self._empty[:count]), self._empty[count:]
             self._copy(self._wanted[:count], slots)
             self.copied += count
@@ -173,7 +186,8 @@ class ExpertCache:
         if self.copy_seconds:  # what the link carries in a step, beside what is left from this one
             room = min(room, int(self._seconds / self.copy_seconds) - self._fetched)
         most = max(1, min(room, 2 * room - int(coming.sum())))
-        self._advice = self._policy.advise(
-            held, coming, self.copy_cost, most, 2 * len(self._spare) * bool(self.quotas[-1])
-        )
+        self._advice = self._policy.advise(held, coming, self.copy_cost, most, 2 * len(self._spare) * self._fetching)
+        self._updated = not self._fetching
+        if self._updated:
+            self._update(send)
         self._sound = True

@@ -41,13 +41,11 @@ class Handoff:
         )
         self._forecasts = dict(zip(layers, pinned(len(layers), FORECAST, dtype=torch.int32), strict=True))
         for layer, forecast in self._forecasts.items():
-            layer.cpu.forecast = forecast.numpy()
+            layer.cpu.forecast = forecast.fill_(-1).numpy()
         self.successors = dict(itertools.pairwise(layers))
         x, self._ids, weights, reply, tokens = (part.numpy() for part in self.mailbox)
-        self._jobs = {
-            layer: Job(layer.cpu.stages(x, self._ids, weights, reply, tokens, successor=later.cpu if later else None))
-            for layer, later in itertools.zip_longest(layers, layers[1:])
-        }
+        self._jobs = {layer: Job(layer.cpu.stages(x, self._ids, weights, reply, tokens)) for layer in layers}
+        self._hints, self._hint_word = {layer: layer.cpu.hint() for layer in layers}, word(scheduler.HINT)
         on_device = (torch.zeros(1, dtype=torch.int64, device=device) for _ in range(2))
         self._flags = handoff.Flags(
             word(scheduler.BELL), word(scheduler.DONE), pinned(1, dtype=torch.int64), *on_device
@@ -84,7 +82,8 @@ class Handoff:
     def forecast(self, layer: Split, x: Tensor) -> None:
         """Tell the workers what the next layer will probably pick: what its router picks for this layer's input."""
         if (later := self.successors.get(layer)) and later.foresee:
-            handoff.post_misses(later.foresee(x), later.table, self._forecasts[later])
+            ids = later.foresee(x)
+            handoff.post_misses(ids, later.table, self._forecasts[later], self._hint_word, self._hints[later])
 
     def start(self, layer: Split, withdrawn: np.ndarray | None = None, tokens: int = 0) -> None:
         """The picks of `tokens` tokens are taken back for each expert at which `withdrawn` is true."""

@@ -21,21 +21,24 @@ class Misses:
             if layer in cache.link.addresses
         }
 
-    def _fetches(self, layer: Split) -> bool:
-        """A graph keeps the answer, so capture again after the quotas change."""
-        return layer in self._runs and bool(self._cache.quotas[-1])
+    def _fetches(self, layer: Split, ids: Tensor) -> bool:
+        return layer in self._runs and self._cache.fetches(len(ids))
 
-    def note(self, layer: Split, ids: Tensor) -> None:
-        """For a long prompt, in place of `take`."""
-        last = ids[-NOTED_TOKENS:].flatten()
-        handoff.copy(last, self._cache.noted[self._cache.rows[layer], : len(last)])
-
-    def take(self, layer: Split, ids: Tensor) -> None:
-        """Before anything reads the layer's table."""
-        row, jobs = self._cache.rows[layer], self._jobs if self._fetches(layer) else None
+    def _take(self, layer: Split, ids: Tensor, jobs: Tensor | None) -> None:
+        row = self._cache.rows[layer]
         kernels.take(ids, self._cache.noted[row], *self._ledgers, jobs, row * layer.count, layer.count)
 
-    def fetch(self, layer: Split) -> None:
-        """Before anything reads the slots."""
-        if self._fetches(layer):
+    def before(self, layer: Split, ids: Tensor, few: bool) -> None:
+        """Before anything reads the layer's table. With `few` tokens, `meanwhile` must follow."""
+        if not few:
+            last = ids[-NOTED_TOKENS:].flatten()
+            handoff.copy(last, self._cache.noted[self._cache.rows[layer], : len(last)])
+        elif self._fetches(layer, ids):
+            self._take(layer, ids, self._jobs)
+
+    def meanwhile(self, layer: Split, ids: Tensor) -> None:
+        """Once the CPU has its work, and before anything reads the slots."""
+        if self._fetches(layer, ids):
             kernels.fetch(self._jobs, self._runs[layer], layer.slots.view(torch.int32))
+        else:
+            self._take(layer, ids, None)

@@ -11,7 +11,7 @@ from torch import Tensor
 from cpu_kernels.layout import ExpertLayout
 from cpu_kernels.pool import Pool
 from cpu_kernels.routing import Routing
-from gpu_kernels import handoff, lora, matmul
+from gpu_kernels import handoff, lora, matmul, plain_matvec
 from gpu_kernels.routing import route, sort
 from hybrid_moe.checkpoint.matrix import Matrix, Projection
 from hybrid_moe.moe.backend import Backend, Linear, Router
@@ -80,11 +80,16 @@ class TritonBackend(Backend):
                 weight[first + offset :][: piece.layout.outputs] = piece.floats().to(self.device)
             first += matrix.layout.outputs
         bias = None if (bias := projection.bias()) is None else bias.to(self.device, dtype)
-        if precise and bias is not None:
-            return lambda x: torch.mm(x, weight.T, out_dtype=torch.float32) + bias
-        if precise:
-            return lambda x: torch.mm(x, weight.T, out_dtype=torch.float32)
-        return lambda x: torch.nn.functional.linear(x, weight, bias)
+
+        def multiply(x: Tensor) -> Tensor:
+            if len(x) == 1:
+                return plain_matvec.launch(weight, bias, x, x.new_empty(1, len(weight), dtype=dtype))
+            if not precise:
+                return torch.nn.functional.linear(x, weight, bias)
+            out = torch.mm(x, weight.T, out_dtype=torch.float32)
+            return out if bias is None else out.add_(bias)
+
+        return multiply
 
     def _add_updates(self, x: Tensor, updates: Tensor, rank: int, out: Tensor) -> None:
         lora.add(x, updates, rank, self.choices, out)
@@ -133,18 +138,18 @@ class TritonBackend(Backend):
     def start(self, layer: Split, x: Tensor, ids: Tensor, weights: Tensor) -> Callable[[], Tensor]:
         few, meeting = len(x) <= FLAG_TOKENS, self.handoff
         if misses := self._misses.get(layer):
-            (misses.take if few else misses.note)(layer, ids)
+            misses.before(layer, ids, few)
         if not (layer.on_cpu and meeting):
             results = self._resident(layer, x, ids)
             return lambda: handoff.collect(results, ids, weights, layer.table, torch.empty_like(x))
         if self.streamer and not few:
             return self.streamer.start(layer, x, ids, weights)
         meeting.send(layer, x, ids, weights, layer.table, by_flags := meeting.flags_work and few)
-        if misses and few:
-            misses.fetch(layer)
-        results = self._resident(layer, x, ids)
         if by_flags and len(x) == 1:
             meeting.forecast(layer, x)
+        if misses and few:
+            misses.meanwhile(layer, ids)
+        results = self._resident(layer, x, ids)
         if not by_flags:
             meeting.start(layer)
         return lambda: meeting.receive(layer, results, x, ids, weights, layer.table, by_flags)

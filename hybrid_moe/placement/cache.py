@@ -5,6 +5,7 @@ where routing does not repeat they fall to zero, and nothing is copied.
 """
 
 import collections
+import operator
 from typing import NamedTuple
 
 import numpy as np
@@ -58,9 +59,10 @@ class CachePolicy:
         cost          the time that a copy takes from other work, in misses
         """
         # Least squares, a weight at a time. The rates are so alike at first that a free fit would make some negative.
-        for i in list(range(len(self._weights))) * 8:
-            step = (self._cross[i] - self._square[i] @ self._weights) / self._square[i, i]
-            self._weights[i] = max(0, self._weights[i] + step)
+        square, cross, weights = self._square.tolist(), self._cross.tolist(), self._weights.tolist()
+        for i in list(range(len(weights))) * 8:
+            weights[i] = max(0, weights[i] + (cross[i] - sum(map(operator.mul, square[i], weights))) / square[i][i])
+        self._weights[:] = weights
         chances = np.einsum("i,ie->e", self._weights + _TIE_BREAK, self._rates)
         old = _lowest(chances, np.flatnonzero(held), most + spare)
         new = _lowest(-chances, np.flatnonzero(~(held | coming)), min(most, len(old)))

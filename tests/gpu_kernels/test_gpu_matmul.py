@@ -6,7 +6,7 @@ pytest.importorskip("triton")
 from torch.nn.functional import linear
 
 from cpu_kernels.layout import Format, Layout
-from gpu_kernels import handoff, matmul, routing
+from gpu_kernels import handoff, matmul, plain_matvec, routing
 from gpu_kernels.target import target
 from hybrid_moe.moe.activations import named_activation
 from hybrid_moe.moe.reference import routed_experts
@@ -111,3 +111,13 @@ def test_experts_match_the_reference_and_skip_what_is_not_there(device, dtype, f
     out, results = run_experts(layout, matmul.Slots(slots, table, 4), x, ids, weights)
     assert row_error(out, expected) < 0.012
     assert results[(ids.flatten() == 2) | (ids.flatten() < 0)].isnan().all()
+
+
+@pytest.mark.parametrize(("outputs", "inputs", "biased"), [(1, 7, True), (10, 2880, False), (7, 8452, True)])
+def test_a_plain_matrix_times_one_row(device, dtype, outputs, inputs, biased):
+    rng = torch.Generator().manual_seed(inputs)
+    weights, x, bias = (torch.randn(rows, inputs, generator=rng).to(device, dtype) for rows in (outputs, 1, 1))
+    bias, out = bias[0, :outputs] if biased else None, torch.full((1, outputs + 1), torch.nan, device=device)
+    plain_matvec.launch(weights, bias, x, out[:, :outputs])
+    expected = linear(x.double(), weights.double(), bias.double() if biased else None)
+    assert row_error(out[:, :outputs], expected.cpu()) < 1e-5 and out[0, -1].isnan()

@@ -56,8 +56,6 @@ class Attention(Mixer):
             for weight in wide:
                 ops.norm(qkv[:, None, first : (first := first + len(weight))], weight, epsilon)
             out = ops.attention(qkv, cache, rope, heads, batch)
-            if gate:
-                ops.gate(out, gate(x), silu=False)
-            return output(out)
+            return output(ops.gate(out, gate(x), silu=False) if gate else out)
 
         return Loaded(run, pages=[cache])

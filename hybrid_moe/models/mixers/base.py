@@ -38,8 +38,8 @@ def weight_bytes(*parts: "Projection | Output") -> int:
     return sum(part.nbytes for part in parts)
 
 
-def joined(ops: Ops, backend: Backend, parts: Sequence[Projection]) -> Linear:
-    linears = [backend.linear(part) for part in parts]
+def joined(ops: Ops, backend: Backend, parts: Sequence[Projection], precise: bool = False) -> Linear:
+    linears = [backend.linear(part, precise) for part in parts]
     return lambda x: ops.side_by_side([linear(x) for linear in linears])
 
 

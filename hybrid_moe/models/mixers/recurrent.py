@@ -1,4 +1,7 @@
-"""Qwen3-Next's gated linear attention, which keeps a state of fixed size in place of a KV cache."""
+"""Qwen3-Next's gated linear attention, which keeps a state of fixed size in place of a KV cache.
+
+It runs in float32 between its projections: rounding there would cause most of a model's error.
+"""
 
 import numpy as np
 import torch
@@ -48,12 +51,12 @@ class LinearAttention(Mixer):
             shape._replace(heads=len(mine) * each),
         )
         self.nbytes = weight_bytes(*self._inputs, self._output)
-        self.scratch = len(mine) * (sum(qkv) + values) * (1 + min(2, len(self._inputs)))
+        self.scratch = 2 * len(mine) * (sum(qkv) + values) * (1 + min(2, len(self._inputs)))
         self.state_bytes = 4 * len(mine) * ((shape.taps - 1) * sum(qkv) + values * shape.key_dim)
 
     def load(self, ops: Ops, backend: Backend, pages: int, slots: int) -> Loaded:
         shape, epsilon, channels = self._shape, self._epsilon, len(self._channels)
-        project, output = joined(ops, backend, self._inputs), self._output.load(ops, backend)
+        project, output = joined(ops, backend, self._inputs, precise=True), self._output.load(ops, backend)
         filters, rates, steps, norm = (
             vector(e, ops.device) for e in (self._filters, self._rates, self._steps, self._norm)
         )
@@ -64,7 +67,6 @@ class LinearAttention(Mixer):
         def run(x: Tensor, rope: Tensor, batch: Batch) -> Tensor:
             out = ops.recur(inputs := project(x), layer, batch)
             ops.norm(out.view(len(x), shape.heads, -1), norm, epsilon)
-            ops.gate(out, inputs[:, channels : channels + out.shape[1]], silu=True)
-            return output(out)
+            return output(ops.gate(out, inputs[:, channels : channels + out.shape[1]], silu=True))
 
         return Loaded(run, states=[tails, states])
