@@ -4,10 +4,10 @@ import numpy as np
 
 from hybrid_moe.placement.streaming import Costs
 
-_FETCH_SLOWDOWN = 1.1  # of a kernel that reads pinned RAM, against the copy engine
+_FETCH_SLOWDOWN = 1.3  # of a kernel that reads pinned RAM, against the copy engine
 _START_SECONDS = 15e-6  # on either device, if it has any share
-_LEAD_SECONDS = 40e-6  # in which the CPU reads forecast misses, during attention
-_LEAST_GAIN = 0.2  # a fetch waits behind background copies, and the host then edits the ledger between steps
+_LEAD_SECONDS = 40e-6  # in which the CPU reads forecast misses, during attention, if they all stay its own
+_LEAST_GAIN = 0.3  # a fetch waits behind background copies, and the host then edits the ledger between steps
 _LEAST_COPY_COST = 1.0  # a copy also delays the hand-off, which shares the link
 UNMEASURED = Costs(link=1.0, rows=(1,), cpu=(1e-11,), alone=1e-11)  # where the CPU plays the GPU: it takes no share
 
@@ -21,7 +21,7 @@ def quotas(costs: Costs, expert_bytes: int, most: int, share: float | str) -> np
     left, fetching = misses[:, None] - taken, taken * costs.link * expert_bytes * _FETCH_SLOWDOWN
     beside, alone = costs.cpu[0] * expert_bytes, costs.alone * expert_bytes
     cpu = np.minimum(left * beside, fetching) + np.maximum(left - fetching / beside, 0) * alone
-    cpu = np.maximum(cpu - _LEAD_SECONDS, cpu / 3)
+    cpu = np.maximum(cpu - _LEAD_SECONDS * (taken == 0), cpu / 3)
     seconds = np.maximum(cpu + _START_SECONDS * (left > 0), fetching + _START_SECONDS * (taken > 0))
     return np.where(left < 0, np.inf, seconds * (1 + _LEAST_GAIN * (taken > 0))).argmin(1).astype(np.int32)
 
