@@ -48,7 +48,9 @@ class Client:
 
     async def speed(self, streams: int, count: int) -> float:
         found = await asyncio.gather(*(self.times(self.prompt(16), count) for _ in range(streams)))
-        return streams * (count - 1) / (max(times[-1] for times in found) - min(times[0] for times in found))
+        start, end = max(times[0] for times in found), min(times[-1] for times in found)  # while all of them run
+        inside = [[moment for moment in times[:count] if start <= moment <= end] for times in found]
+        return sum((len(times) - 1) / (times[-1] - times[0]) for times in inside)
 
     async def repeat(self, length: int) -> float:
         await self.times(prompt := self.prompt(length), 1)
@@ -91,8 +93,8 @@ async def measure(url: str, server: psutil.Process, arguments: argparse.Namespac
     async with aiohttp.ClientSession(url, timeout=aiohttp.ClientTimeout()) as http:
         client = Client(http, may_stop=not arguments.synthetic)
         for streams in (1, 4, 16):
-            await client.speed(streams, 4)
-            speeds = [await client.speed(streams, 128) for _ in range(3 if streams == 1 else 1)]
+            await asyncio.gather(*(client.times(client.prompt(16), 6) for _ in range(streams)))
+            speeds = [await client.speed(streams, 64) for _ in range(3 if streams == 1 else 1)]
             print(f"{streams} at once: {np.median(speeds):.1f} tokens/s")
         print(
             f"A repeated prompt of {arguments.repeated} tokens: {1e3 * await client.repeat(arguments.repeated):.0f} ms"

@@ -39,11 +39,12 @@ def main(shape: str) -> None:
     draws = itertools.cycle(forced.draw(61 * runner.max_batch).split(runner.max_batch, dim=2))
 
     def routed(pieces: Sequence[Piece]) -> list[Logits]:
-        forced.apply(next(draws))
-        return step(pieces)
+        logits = step(pieces)
+        forced.apply(next(draws))  # for the next step, while the GPU works
+        return logits
 
     vars(runner)["step"] = routed
-    alone = statistics.median(1 / measuring.time_decode(runner, 16, 128, None).seconds for _ in range(3))
+    alone = statistics.median(1 / measuring.time_decode(runner, 16, 64, None).seconds for _ in range(3))
     print(f"The engine alone: {alone:.1f} tokens/s")
     touched = 1 - (1 - spec.top_k / spec.experts) ** 16
     nbytes, read = (

@@ -91,16 +91,17 @@ def _store_all(
     _store(a, tl.program_id(0), heads, norm, epsilon, table_width, HEADS, KV_HEADS, DIM, ROTARY)
 
 
-@triton.jit
+@triton.jit(do_not_specialize=["splits"])
 def _merge(
-    parts: tl.tensor, sizes: tl.tensor, out: tl.tensor, SPLITS: tl.constexpr, DIM: tl.constexpr, CHAINED: tl.constexpr
-) -> None:
-    """A head has SPLITS parts, each with the log2 of its total weight. A part with no pages is not written."""
-    each, lanes = tl.arange(0, triton.next_power_of_2(SPLITS))[:, None], tl.arange(0, triton.next_power_of_2(DIM))
-    at = tl.program_id(0) * SPLITS + each
+    parts: tl.tensor, sizes: tl.tensor, out: tl.tensor, splits: tl.tensor, DIM: tl.constexpr, MOST: tl.constexpr,
+    CHAINED: tl.constexpr,
+) -> None:  # fmt: skip
+    """A head has `splits` parts, each with the log2 of its total weight. A part with no pages is not written."""
+    each, lanes = tl.arange(0, MOST)[:, None], tl.arange(0, triton.next_power_of_2(DIM))
+    at = tl.program_id(0) * splits + each
     await_inputs(CHAINED)
-    logs = tl.load(sizes + at, mask=each < SPLITS, other=-float("inf"))
-    values = tl.load(parts + at * DIM + lanes, mask=(each < SPLITS) & (lanes < DIM))
+    logs = tl.load(sizes + at, mask=each < splits, other=-float("inf"))
+    values = tl.load(parts + at * DIM + lanes, mask=(each < splits) & (lanes < DIM))
     shares = tl.exp2(logs - tl.max(logs))
     merged = tl.sum(tl.where(shares == 0, 0.0, values * shares), 0) / tl.sum(shares)
     tl.store(out + tl.program_id(0) * DIM + lanes, merged, mask=lanes < DIM)
@@ -180,7 +181,7 @@ def splits(programs: int, device: torch.device) -> int:
 
 
 def merge(parts: Tensor, sizes: Tensor, out: Tensor) -> None:
-    _merge[(len(parts),)](parts, sizes, out, *parts.shape[1:], num_warps=4, **chain(out.device))
+    _merge[(len(parts),)](parts, sizes, out, *parts.shape[1:], _MOST_SPLITS, num_warps=4, **chain(out.device))
 
 
 def attention(

@@ -92,20 +92,25 @@ def time_decode(runner: Runner, context: int, tokens: int, forced: ForcedRouting
     layers = list(runner.splits.values())
     if forced and context <= runner.chunk:
         forced.apply(forced.draw(context))
-    picks = forced.draw(tokens).split(1, dim=2) if forced else ()
+    picks = iter(forced.draw(tokens).split(1, dim=2) if forced else ())
     greedy = Sampler()
     times: list[float] = []
+
+    def force(_: object = None) -> None:
+        if forced and (step := next(picks, None)) is not None:
+            forced.apply(step)
 
     def sample(logits: Logits) -> int:
         token = greedy(logits)
         if not times:
             runner.reset_stats()
-        if forced and len(times) < tokens:
-            forced.apply(picks[len(times)])
+            if runner.device.type == "cuda":
+                force()
         times.append(time.perf_counter())
         return token
 
-    Scheduler(runner).complete([Request(_prompt(runner, context), tokens + 1, sample)])
+    # A GPU is handed its next picks while it works, so that forcing them costs no time.
+    Scheduler(runner).complete([Request(_prompt(runner, context), tokens + 1, sample, on_token=force)])
     return Decode(
         seconds=(times[-1] - times[0]) / tokens,
         cpu_expert_seconds=sum(int(layer.cpu.stats["nanoseconds"][0]) for layer in layers) / 1e9 / tokens,

@@ -1,5 +1,6 @@
 """Chooses the next token. This uses NumPy, since torch's thread pool would spin against our workers."""
 
+import math
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -35,7 +36,18 @@ def _best(scores: np.ndarray, count: int) -> np.ndarray:
     """Indices in rising order. A NaN counts as the highest score."""
     if count >= len(scores):
         return np.arange(len(scores))
-    return scores.argmax(0, keepdims=True) if count == 1 else np.sort(np.argpartition(scores, -count)[-count:])
+    return np.sort(np.argpartition(scores, -count)[-count:])
+
+
+def _likeliest(logits: Logits) -> int:
+    """In few calls: the GPU idles meanwhile, and the workers have pushed NumPy's code out of the caches."""
+    scores, first = logits.scores.numpy()[0], 0
+    if logits.peaks is not None:
+        first = _BLOCK * int(logits.peaks.numpy().argmax())
+        scores = scores[first : first + _BLOCK]
+    if not math.isfinite(scores.item(best := int(scores.argmax()))):
+        raise NotFiniteError
+    return first + best
 
 
 class Sampler:
@@ -47,7 +59,7 @@ class Sampler:
 
     def _candidates(self, logits: Logits) -> np.ndarray:
         scores = logits.scores.numpy()[0]
-        count = 1 if self.temperature == 0 else self.top_k or len(scores)
+        count = self.top_k or len(scores)
         if count >= ceil_div(len(scores), _BLOCK):
             return _best(scores, count)
         starts = np.arange(0, len(scores), _BLOCK)
@@ -57,12 +69,12 @@ class Sampler:
         return near[_best(scores[near], count)]
 
     def __call__(self, logits: Logits) -> int:
+        if self.temperature == 0 or self.top_k == 1:
+            return _likeliest(logits)
         tokens = self._candidates(logits)
         scores = logits.scores.numpy()[0][tokens]
         if not np.isfinite(scores.max()):
             raise NotFiniteError
-        if len(tokens) == 1:
-            return int(tokens[0])
         shares = np.exp((scores.astype(np.float64) - scores.max()) / max(self.temperature, 1e-9))
         shares /= shares.sum()
         if self.top_p < 1:

@@ -114,7 +114,8 @@ class Decoder:
         self._embedding, self._embedding_type = entry.read(), entry.dtype  # stays in RAM: a token reads one row
 
     def embed_on_host(self, ids: np.ndarray) -> np.ndarray:
-        return to_float32(self._embedding[ids], self._embedding_type) * np.float32(self.spec.embedding_scale)
+        rows, scale = to_float32(self._embedding[ids], self._embedding_type), self.spec.embedding_scale
+        return rows if scale == 1 else rows * np.float32(scale)
 
     def embed(self, ids: np.ndarray) -> Tensor:
         if self.ops.device.type == "cpu":
