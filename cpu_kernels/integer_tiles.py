@@ -18,7 +18,7 @@ from cpu_kernels.panel import WORD_ROW, Group, PanelReader, Prefetcher
 from cpu_kernels.tiles import TILE_BYTES, TILE_ROWS, TileUnit, row_pairs
 
 SPAN = 128
-_SPAN_BLOCKS, _CHUNK_SPANS = SPAN // BLOCK, 4
+_SPAN_BLOCKS, _CHUNK_SPANS = SPAN // BLOCK, 2
 _CHUNK_BLOCKS, _SUMS_BYTES = _SPAN_BLOCKS * _CHUNK_SPANS, 4 * TILE_BYTES
 
 _body: Any = None  # each variant's generated code

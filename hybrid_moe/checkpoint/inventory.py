@@ -35,7 +35,8 @@ class Inventory:
         self.matrices: dict[str, Matrix] = {}  # all that were handed out, by name
         self.in_matrices: set[str] = set()  # the tensors that they came from
         self._taken: list[str] = []
-        self._modules = {".".join(name.split(".")[:depth]) for name in tensors for depth in range(1, 6)}
+        paths = {tuple(name.split(".", 5)[:5]) for name in tensors}
+        self._modules = {".".join(path[:depth]) for path in paths for depth in range(1, 6)}
         self.nest = next((nest for nest in _NESTS if self.has_under(f"{nest}layers")), "model.")
         self.outer = "language_model." * self.nest.startswith("language_model.")  # of the output layer
 
@@ -66,10 +67,12 @@ class Inventory:
         entry = self.tensors.get(name)
         if entry is None:
             raise CheckpointError(f"The checkpoint lacks {name}, which its config implies. {_FIX}")
-        if [n for n in entry.shape if n != 1] == [n for n in shape if n != 1]:  # writers differ on sides of one
-            entry = replace(entry, shape=shape)
         if entry.shape != shape:
-            raise CheckpointError(f"{name} has shape {list(entry.shape)}, but the config implies {list(shape)}. {_FIX}")
+            if [n for n in entry.shape if n != 1] != [n for n in shape if n != 1]:  # writers differ on sides of one
+                raise CheckpointError(
+                    f"{name} has shape {list(entry.shape)}, but the config implies {list(shape)}. {_FIX}"
+                )
+            entry = replace(entry, shape=shape)
         if entry.dtype not in dtypes:
             raise CheckpointError(
                 f"{name} has type {entry.dtype}, but the config implies {' or '.join(dtypes)}. {_FIX}"

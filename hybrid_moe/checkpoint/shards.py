@@ -166,12 +166,12 @@ def entries(path: Path, header: dict[str, Any], file_bytes: int, start: int | No
             sound = False
         if not sound:
             raise CheckpointError(f"The header of {path} is damaged at {quoted(name)}. {_AGAIN}")
-        found[name] = Entry(file, first, DTYPES.get(dtype, quoted(dtype)), shape)
+        found[name] = first, DTYPES.get(dtype) or quoted(dtype), shape
     data_bytes = max((fields["data_offsets"][1] for fields in header.values()), default=0)
     start = max(8, file_bytes - data_bytes) if start is None else start
     if start + data_bytes > file_bytes:
         raise CheckpointError(f"{path} is cut off: it has {file_bytes:,} of {start + data_bytes:,} bytes. {_AGAIN}")
-    return {name: replace(entry, offset=start + entry.offset) for name, entry in found.items()}
+    return {name: Entry(file, start + first, dtype, shape) for name, (first, dtype, shape) in found.items()}
 
 
 def read_header(path: Path) -> dict[str, Entry]:

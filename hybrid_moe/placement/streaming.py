@@ -4,15 +4,15 @@ from dataclasses import dataclass
 
 import numpy as np
 
-_RING_BYTES, _RING_GROUPS = 256 << 20, 4
+_RING_BYTES = 256 << 20
+_RING_GROUPS = 2  # each group costs Python a round of launches, which is what bounds a short prompt
 _PYTHON_SECONDS = 0.001
 _CAUTION = 1.15  # an expert too many on the CPU costs several times what one too few does
 
 
 def ring_shape(expert_bytes: int, experts: int) -> tuple[int, int]:
-    """Groups in the ring on the GPU, and experts in a group. One group computes while the others fill."""
-    size = min(-(-experts // _RING_GROUPS), _RING_BYTES // _RING_GROUPS // expert_bytes)
-    return (_RING_GROUPS, size) if size else (2, 1)
+    """Groups in the ring on the GPU, and experts in a group. One group computes while the other fills."""
+    return _RING_GROUPS, max(1, min(-(-experts // _RING_GROUPS), _RING_BYTES // _RING_GROUPS // expert_bytes))
 
 
 @dataclass(frozen=True)

@@ -1,0 +1,61 @@
+"""How evenly expert parallel spreads the picks of routing traces (see benchmarks.cache_policies), and the bytes.
+
+Targets: the busiest of four ranks within 10% of the mean; each of two ranks with at most 55% of the experts' bytes.
+"""
+
+import argparse
+from pathlib import Path
+
+import numpy as np
+
+from benchmarks.layers import numbers
+from hybrid_moe.config import read_config
+from hybrid_moe.engine.portions import portion
+from hybrid_moe.engine.survey import survey_synthetic
+from hybrid_moe.moe.hardware import choose_hardware
+from hybrid_moe.placement.ranks import Seat, balance, rank_loads
+from hybrid_moe.shapes import synthetic_config
+
+
+def excess(known: np.ndarray, served: np.ndarray, ranks: int, redundant: int) -> float:
+    """The busiest rank's picks over the mean, as a mean of the layers. Both traces are [tokens, layers, top_k]."""
+    experts, found = 1 + max(known.max(), served.max()), []
+    for layers in zip(known.swapaxes(0, 1), served.swapaxes(0, 1), strict=True):
+        before, after = (np.bincount(picks[picks >= 0], minlength=experts) for picks in layers)
+        loads = rank_loads(balance(before if before.any() else np.ones(experts), ranks, redundant), after)
+        found.append(loads.max() / loads.mean() - 1)
+    return float(np.mean(found))
+
+
+def largest_share(redundant: int) -> float:
+    """Of the bytes of Qwen3-30B-A3B's experts, on either of two ranks."""
+    config = read_config(expert_parallel=2, redundant_experts=redundant, device="cpu", max_context=2048)
+    design, hardware = (
+        survey_synthetic(config, synthetic_config("qwen3-30b-a3b", "int4", depth=2)).design,
+        choose_hardware(config),
+    )
+    plans = (portion(config, design, hardware, None, Seat(rank, 2), hardware.plan).plan for rank in range(2))
+    whole = sum(expert.layout.nbytes for experts in design.experts.values() for expert in experts)
+    return max(plan.cpu_experts + plan.gpu_experts for plan in plans) / whole
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("traces", nargs="+", type=Path)
+    parser.add_argument("--ranks", default=4, type=int)
+    parser.add_argument("--redundant", default="0,4", type=numbers)
+    arguments = parser.parse_args()
+    for redundant in arguments.redundant:
+        print(f"{redundant} redundant experts: one of two ranks holds {largest_share(redundant):.1%} of the bytes")
+        for path in arguments.traces:
+            picks = np.load(path)["decode"]
+            cases = (np.full_like(picks, -1), picks), (picks, picks), np.array_split(picks, 2)
+            blind, same, later = (excess(*case, arguments.ranks, redundant) for case in cases)
+            print(
+                f"  {path.stem}: the busiest rank is {blind:.1%} over the mean with no profile, {same:.1%} with this "
+                f"trace's, and {later:.1%} in its second half with that of its first"
+            )
+
+
+if __name__ == "__main__":
+    main()
