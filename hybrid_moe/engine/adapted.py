@@ -10,7 +10,7 @@ from torch import Tensor
 from transformers.cache_utils import DynamicCache, DynamicLayer
 
 from hybrid_moe.engine.pages import Claim, Ledger, common_length
-from hybrid_moe.engine.runner import Runner
+from hybrid_moe.engine.runner import NoRoomError, Runner
 from hybrid_moe.engine.sampling import Logits
 from hybrid_moe.errors import CheckpointError, one_line
 from hybrid_moe.models.ops import Piece
@@ -79,7 +79,7 @@ class AdaptedRunner(Runner):
         try:
             error = self._self_test()
         except (AttributeError, IndexError, KeyError, TypeError, ValueError, RuntimeError) as fault:
-            if isinstance(fault, torch.OutOfMemoryError):
+            if isinstance(fault, NoRoomError | torch.OutOfMemoryError):
                 raise
             raise CheckpointError(f"{spec.family} does not run on our experts: {one_line(fault)}.") from None
         if error > _MOST_ERROR:
@@ -117,10 +117,15 @@ class AdaptedRunner(Runner):
         extras = {"logits_to_keep": max(1, piece.scored), "position_ids": positions}
         extras = {key: value for key, value in extras.items() if key in self._accepted}
         alone = len(ids) < _SHARED_TOKENS or self.device.type == "cuda"
-        with torch.no_grad(), _torch_threads(1 if alone else self.pool.threads):
-            out = self._model(
-                torch.tensor([ids], device=self.device), use_cache=True, **{self._cache_name: cache}, **extras
-            )
+        try:
+            with torch.no_grad(), _torch_threads(1 if alone else self.pool.threads):
+                out = self._model(
+                    torch.tensor([ids], device=self.device), use_cache=True, **{self._cache_name: cache}, **extras
+                )
+        except torch.OutOfMemoryError:  # transformers' scratch is not in the plan
+            raise NoRoomError(
+                f"The GPU ran out of memory at {start + len(ids)} tokens. Use fewer, or lower num_gpu_experts."
+            ) from None
         self._cache, self.tokens = out[self._cache_name], held[:start] + ids
         return out.logits[0, out.logits.shape[1] - piece.scored :].float()
 

@@ -121,14 +121,15 @@ def start_rank(config: Config, world: World, model: Survey | None = None) -> tup
 
 
 def _open(config: Config, model: Survey, first_prompt: Prompt | None) -> tuple[Session | None, ranks.Party | None]:
-    """A `first_prompt` is only encoded, so that a fault in it shows before the long load."""
+    """The tokenizer is read first, and a `first_prompt` encoded, so that their faults show before the long load."""
+    text = model.text
     if first_prompt is not None:
-        required(model.text).encode(first_prompt)
+        required(text).encode(first_prompt)
     if config.ranks > 1:
         runner, party = start_rank(config, ranks.join(config), model)
     else:
         runner, party = _start(config, model), None
-    return Session(runner, model.text, list(config.lora), party) if runner else None, party
+    return Session(runner, text, list(config.lora), party) if runner else None, party
 
 
 def open_survey(config: Config, model: Survey, first_prompt: Prompt | None = None) -> Session:

@@ -10,10 +10,15 @@ from torch import Tensor
 
 from hybrid_moe.engine.pages import Ledger
 from hybrid_moe.engine.sampling import Logits
+from hybrid_moe.errors import ConfigError
 from hybrid_moe.models.ops import Piece
 from hybrid_moe.models.spec import Outline
 from hybrid_moe.moe.backend import Backend
 from hybrid_moe.moe.split import Split
+
+
+class NoRoomError(ConfigError):
+    """A pass did not fit in memory, and left the runner fit for the next one."""
 
 
 class Runner(abc.ABC):

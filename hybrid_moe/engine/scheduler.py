@@ -11,7 +11,7 @@ from torch import Tensor
 from cpu_kernels.attention import PAGE
 from cpu_kernels.layout import ceil_div
 from hybrid_moe.engine.pages import Claim
-from hybrid_moe.engine.runner import Runner
+from hybrid_moe.engine.runner import NoRoomError, Runner
 from hybrid_moe.engine.sampling import Logits, NotFiniteError, Sampler
 from hybrid_moe.errors import HybridMoeError
 from hybrid_moe.models.ops import Piece
@@ -20,6 +20,11 @@ _PAUSE_SECONDS = 0.7  # that a prompt's pass should hold up other requests
 _SCORED_VALUES = 64 << 20  # logits of one pass
 
 Ending = str | HybridMoeError  # "stop", "length", or what went wrong
+
+
+def raise_if_failed(ending: Ending) -> None:
+    if isinstance(ending, Exception):
+        raise ending
 
 
 @dataclass(eq=False)
@@ -31,7 +36,7 @@ class Request:
     sample: Callable[[Logits], int] = field(default_factory=Sampler)
     stops: Container[int] = ()
     on_token: Callable[[int], object] = lambda token: None
-    on_end: Callable[[Ending], object] = lambda ending: None
+    on_end: Callable[[Ending], object] = raise_if_failed
     on_scores: Callable[[int, Tensor], object] | None = None  # takes a position, and the prompt's logits from there on
     adapter: int = -1
     cancelled: bool = False  # any thread may set it
@@ -152,7 +157,13 @@ class Scheduler:
             self._flush()
         if not pieces:
             return
-        logits = self.runner.step(list(pieces.values())) if decoding else self._prefill(pieces)
+        try:
+            logits = self.runner.step(list(pieces.values())) if decoding else self._prefill(pieces)
+        except NoRoomError as error:
+            self.runner.wait()
+            for request in pieces:
+                self._end(request, error)
+            return
         self._flush()
         self.runner.wait()
         self._sound = False

@@ -13,7 +13,7 @@ from torch import Tensor
 
 from hybrid_moe.engine.runner import Runner
 from hybrid_moe.engine.sampling import make_sampler
-from hybrid_moe.engine.scheduler import Ending, Request, Scheduler
+from hybrid_moe.engine.scheduler import Ending, Request, Scheduler, raise_if_failed
 from hybrid_moe.engine.text import Prompt, Text, TextStream, required
 from hybrid_moe.errors import ConfigError, quoted, suggest
 
@@ -45,8 +45,7 @@ class _Reply:
             self._on_text(piece)
 
     def _end(self, ending: Ending) -> None:
-        if isinstance(ending, Exception):
-            raise ending
+        raise_if_failed(ending)
         self.cut = ending == "length"
         self._add(None)
 

@@ -54,6 +54,25 @@ def test_a_shared_start_is_reused_only_where_that_is_safe(tmp_path, family, reus
     assert [request.reused for request in requests] == reused
 
 
+def test_running_out_of_gpu_memory_fails_only_that_request(tmp_path):
+    ids, expected = write_family(tmp_path, "flex_olmo")
+    model, endings, rows = hybrid_moe.load(tmp_path, **EXACT), [], []
+
+    def limit(module, arguments):
+        if arguments[0].shape[1] > 20:
+            raise torch.OutOfMemoryError
+
+    model._session.runner._model.model.layers[1].register_forward_pre_hook(limit)
+    model._session.scheduler.complete(
+        Request(ids[0, :length].tolist(), 1, lambda logits: rows.append(logits.scores) or 0, on_end=endings.append)
+        for length in (30, 11)
+    )
+    assert "out of memory at 30 tokens" in str(endings[0]) and endings[1] == "length"
+    assert error(torch.cat(rows), expected[0, [10]]) < 1e-4
+    with pytest.raises(hybrid_moe.ConfigError, match="out of memory"):
+        model(ids)
+
+
 @pytest.mark.parametrize(("whole", "text"), [("qwen3_5_moe", "qwen3_5_moe_text"), ("llama4", "llama4_text")])
 def test_a_decoder_beside_a_vision_tower_loads_alone(tmp_path, whole, text):
     ids, expected = write_family(tmp_path, text)
