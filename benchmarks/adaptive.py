@@ -40,10 +40,14 @@ class Bench:
                 cache.restart(len(cache.slots))
             speeds.append(self.once())
         stats = self.runner.stats()
-        hits, misses = (sum(layer[key] for layer in stats["layers"].values()) for key in ("hits", "misses"))
+        hits, misses, seconds = (
+            sum(layer[key] for layer in stats["layers"].values()) for key in ("hits", "misses", "cpu_seconds")
+        )
+        rate = misses * self.runner.splits[0].layout.nbytes / seconds
         print(
             f"{title}: {statistics.median(speeds[1:]):.1f} tokens/s; {hits / (hits + misses):.0%} of picks on the GPU; "
-            f"{stats['copied_experts'] / stats['decoded_tokens']:.1f} copies a token",
+            f"{stats['copied_experts'] / stats['decoded_tokens']:.1f} copies a token; "
+            f"the CPU reads {rate / 1e9:.0f} GB/s",
             flush=True,
         )
 

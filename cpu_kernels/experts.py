@@ -46,18 +46,20 @@ _UNIT, _unit_at = record("place first rows tiled inner")
 # Of one stage and one team: a unit's tasks `first` to `end`, and where panel 0 of the expert in place 0 would be.
 _SLICE, _slice_at = record("first end origin stride")
 _JOB, _job_at = record(
-    "input layer unit_count top_k tokens ids weights out "
+    "input layer unit_count spans top_k tokens ids weights out "
     "encoded tiled counts order units sources places inner results owners shrunk activated"
 )
+_SPAN, _span_at = record("job first count")  # the units of one stage of gate and up
 _LAYER, _layer_at = record(
     "up down experts homes forecast stats picks up_slices down_slices down_panels down_tasks "
     "activation orders updates tail_stride choices rank update_bytes"
 )
-_UNIT_BYTES, _SLICE_BYTES = _UNIT.itemsize, _SLICE.itemsize
+_UNIT_BYTES, _SLICE_BYTES, _SPAN_BYTES = _UNIT.itemsize, _SLICE.itemsize, _SPAN.itemsize
 _COMBINE_COLUMNS = 512
 _CACHED_BYTES = 8 << 20  # of results: more would only push the weights out of the caches
 _MOST_EXPECTED = 768 << 10  # bytes that an idle worker fetches: well within an L2 cache
-FORECAST = 64  # picks
+FORECAST = 64  # picks, of the first token
+_FORESEEN_TOKENS = 32  # a longer input has no forecast
 
 
 @helper
@@ -66,8 +68,11 @@ def _home(layer: Any, expert: int) -> int:
 
 
 @helper
-def _order(job: Any) -> int:
-    """Count each expert's rows, and list those that have any. A foreseen one takes the turn that it was given."""
+def _order(job: Any) -> tuple[int, int]:
+    """Count each expert's rows, and list those that have any. A foreseen one takes the turn that it was given.
+
+    Returns the length of the list, and the turns that the forecast covers.
+    """
     layer, counts, order, used = _layer_at(job.layer), int32s(job.counts), int32s(job.order), 0
     for expert in range(layer.experts):
         counts[expert] = 0
@@ -85,7 +90,7 @@ def _order(job: Any) -> int:
                 if order[index] == expert:
                     order[index], order[turn] = order[turn], order[index]
             turn += 1
-    return used
+    return used, turn
 
 
 @Kernel
@@ -96,7 +101,8 @@ def _plan(arguments: int, task: int, scratch: int) -> int:
     stats.started = clock()
     tokens, ids, counts = int64s(job.tokens)[0], int32s(job.ids), int32s(job.counts)
     units, position, inner, rows.encoded, rows.tiled, adapted = 0, 0, job.inner, 0, 0, False
-    for turn in range(_order(job)):
+    used, foreseen = _order(job)
+    for turn in range(used):
         expert = int32s(job.order)[turn]
         count = counts[expert]
         counts[expert] = position  # from here on, where the expert's next row goes
@@ -131,12 +137,17 @@ def _plan(arguments: int, task: int, scratch: int) -> int:
                 counts[ids[pair]] += 1
     job.unit_count = units
     following(scratch, 1).tasks = tokens if units and not layer.orders else 0
+    # A batch's foreseen experts are a stage of their own, so that each worker starts on what it has fetched.
+    early, late = _span_at(job.spans), _span_at(job.spans + _SPAN_BYTES)
+    early.count = late.first = foreseen if 1 < tokens <= _FORESEEN_TOKENS else 0
+    late.count = units - early.count
     extra = int(layer.rank > 0)  # stages before each matmul
-    for stage in range(2, 2 + 4 * extra, 2):
+    for stage in range(2, 2 + 6 * extra, 3):
         following(scratch, stage).tasks = position * adapted
-    following(scratch, 2 + extra).tasks = units * up.panels
-    following(scratch, 3 + 2 * extra).tasks = units * layer.down_tasks
-    following(scratch, 4 + 2 * extra).tasks = tokens * ((down.outputs + _COMBINE_COLUMNS - 1) // _COMBINE_COLUMNS)
+    following(scratch, 2 + extra).tasks = early.count * up.panels
+    following(scratch, 3 + extra).tasks = late.count * up.panels
+    following(scratch, 4 + 2 * extra).tasks = units * layer.down_tasks
+    following(scratch, 5 + 2 * extra).tasks = tokens * ((down.outputs + _COMBINE_COLUMNS - 1) // _COMBINE_COLUMNS)
     return 0
 
 
@@ -175,7 +186,7 @@ def _expect_share(layer: Any, down: bool, places: int, step: int, units: int, ra
 
 @Kernel
 def _foresee_down(arguments: int, rank: int, scratch: int) -> int:
-    job = _job_at(arguments)
+    job = _job_at(_span_at(arguments).job)
     _expect_share(_layer_at(job.layer), True, job.units, _UNIT_BYTES, job.unit_count, rank, NEAR, scratch)
     return 0
 
@@ -233,10 +244,12 @@ def _update(job: Any, unit: Any, side: int, panel: int, results: int) -> None:
 @Kernel
 def _gate_and_up(arguments: int, task: int, scratch: int) -> int:
     """A panel of each gives one block of the down matrix's input, which is activated and encoded at once."""
-    job = _job_at(arguments)
+    span = _span_at(arguments)
+    job = _job_at(span.job)
     layer, rows = _layer_at(job.layer), input_at(job.input)
     up, down = matrix_at(layer.up), matrix_at(layer.down)
-    index, block, where = _locate(layer.up_slices, job.unit_count, task)
+    index, block, where = _locate(layer.up_slices, span.count, task)
+    index += span.first
     part = _slice_at(where)
     unit = _unit_at(job.units + index * _UNIT_BYTES)
     count, tiled, panel = (
@@ -436,7 +449,9 @@ class Experts:
             activated=4 * pairs * down.blocks * BLOCK * adapted,
         )
         source = filled(INPUT, matrix=self._up.ctypes.data, source=x.ctypes.data)
+        spans = np.zeros(2, _SPAN)
         arrays = {
+            "spans": spans,
             "input": source,
             "layer": self._record(),
             "tokens": tokens,
@@ -445,11 +460,13 @@ class Experts:
             "out": out,
         }
         job = filled(_JOB, top_k=top_k, **buffers, **{name: array.ctypes.data for name, array in arrays.items()})
+        spans["job"] = job.ctypes.data
         return [
             Stage(_plan, job, 1, (self, x, arrays, memory)),
             Stage(encode_row, source, 0),
             *[Stage(_shrink_inputs, job, 0)] * adapted,
-            Stage(_gate_and_up, job, 0, foresee=_foresee_down),
+            Stage(_gate_and_up, spans[:1], 0),
+            Stage(_gate_and_up, spans[1:], 0, foresee=_foresee_down),
             *[Stage(_shrink_inner, job, 0)] * adapted,
             Stage(_down, job, 0),
             Stage(_combine, job, 0),

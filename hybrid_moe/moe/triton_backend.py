@@ -145,8 +145,8 @@ class TritonBackend(Backend):
         if self.streamer and not few:
             return self.streamer.start(layer, x, ids, weights)
         meeting.send(layer, x, ids, weights, layer.table, by_flags := meeting.flags_work and few)
-        if by_flags and len(x) == 1:
-            meeting.forecast(layer, x)
+        if by_flags:
+            meeting.forecast(layer, x[:1])
         if misses and few:
             misses.meanwhile(layer, ids)
         results = self._resident(layer, x, ids)

@@ -22,10 +22,11 @@ LINEAR_TOLERANCE = {
 }
 
 
-def run_experts(pool, layout, packed, x, ids, weights):
+def run_experts(pool, layout, packed, x, ids, weights, forecast=()):
     out = np.full(x.shape, np.nan, np.float32)
     held = [expert for expert, blob in enumerate(packed) if blob is not None]
     experts = Experts(pool, layout, len(packed), held)
+    experts.forecast[: len(forecast)] = forecast
     for expert in held:
         experts.store(expert, packed[expert])
     pool.run(Job(experts.stages(x.numpy(), ids.numpy(), weights.numpy(), out)))
@@ -76,6 +77,18 @@ def test_repeats_are_bit_identical_and_a_nan_stays_in_its_token(pool):
     second = run_experts(pool, layout, packed, x, ids, weights)
     assert np.isnan(second[7]).all()
     assert np.array_equal(np.delete(first, 7, 0), np.delete(second, 7, 0))
+
+
+@pytest.mark.parametrize("nodes", [1, 2])
+def test_no_forecast_changes_a_bit(nodes):
+    rng, pool = torch.Generator().manual_seed(4), Pool(3, supported()[0], nodes=nodes)
+    layout, packed, _ = random_experts(rng, 9, 128, 96, Format("int4", 32))
+    packed = [*packed[:4], None, *packed[5:]]
+    for tokens in [1, 2, 7, 32, 33]:
+        batch = random_batch(rng, tokens, 128, 9, top_k=3)
+        expected, guesses = run_experts(pool, layout, packed, *batch), torch.randint(-1, 10, (6, 3), generator=rng)
+        for forecast in [batch[1][0], *guesses]:
+            assert np.array_equal(run_experts(pool, layout, packed, *batch, forecast.numpy()), expected)
 
 
 @pytest.mark.parametrize(("threads", "nodes"), [(2, 2), (7, 3), (8, 8), (11, 8)])
