@@ -24,16 +24,28 @@ class Rows(NamedTuple):
 
 
 @helper
+def _swap(a: int, b: int, shift: int, mask: int) -> tuple[int, int]:
+    """Exchange the bits of `b` under the mask with those of `a` that lie `shift` higher."""
+    differing = (a >> shift ^ b) & mask
+    return a ^ differing << shift, b ^ differing
+
+
+@helper
 def _pack_row(source: int, target: int, blocks: int, bits: int) -> None:
-    words, pairs, mask = int32s(target), 16 // bits, (1 << bits) - 1
-    for block in range(blocks):
-        for word in range(bits):
-            packed = 0
-            for i in range(pairs):
-                at = 16 * block + 4 * (word // 4 * pairs + i) + word % 4
-                pair = uint8s(source)[at] if bits == 4 else uint16s(source)[at]
-                packed |= ((pair & mask) | (pair >> bits << 16)) << (i % 2 * 8 + i // 2 * 4)
-            words[(block * bits + word) * PANEL] = packed
+    """Each 16 bytes become four words, by a transpose: see `Format.position`."""
+    given, words = int32s(source), int32s(target)
+    for at in range(0, blocks * bits, 4):
+        a, b, c, d = given[at], given[at + 1], given[at + 2], given[at + 3]
+        if bits == 4:
+            (a, c), (b, d) = _swap(a, c, 4, 0x0F0F0F0F), _swap(b, d, 4, 0x0F0F0F0F)
+        else:
+            b, c = c, b
+        (a, b), (c, d) = _swap(a, b, 8, 0x00FF00FF), _swap(c, d, 8, 0x00FF00FF)
+        if bits == 4:
+            (a, c), (b, d) = _swap(a, c, 16, 0xFFFF), _swap(b, d, 16, 0xFFFF)
+        else:
+            (a, b), (c, d) = _swap(a, b, 16, 0xFFFF), _swap(c, d, 16, 0xFFFF)
+        words[at * PANEL], words[(at + 1) * PANEL], words[(at + 2) * PANEL], words[(at + 3) * PANEL] = a, b, c, d
 
 
 @Kernel

@@ -5,8 +5,6 @@ from collections.abc import Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
-import numpy as np
-
 from hybrid_moe.checkpoint.lora import Adapters
 from hybrid_moe.checkpoint.matrix import Expert, Matrix, float_matrix
 from hybrid_moe.checkpoint.scheme import FLOATS, Scheme
@@ -114,8 +112,7 @@ class Inventory:
         seconds, experts = self._stack(f"{block}.{fusion.down}", count, hidden, inner, fusion), []
         for index, (both, down) in enumerate(zip(firsts, seconds, strict=True)):
             halves = (
-                both.selected(np.arange(side, 2 * inner, 2)) if fusion.interleaved else both.rows(side * inner, inner)
-                for side in range(2)
+                both.alternate(side) if fusion.interleaved else both.rows(side * inner, inner) for side in range(2)
             )
             parts = zip(("gate", "up", "down"), (*halves, down), strict=True)
             gate, up, down = (

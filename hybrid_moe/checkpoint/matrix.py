@@ -11,7 +11,7 @@ from torch import Tensor
 from cpu_kernels import packing
 from cpu_kernels.layout import BLOCK, FP4, SWIGLU, Activation, ExpertLayout, Format, Layout
 from cpu_kernels.memory import allocate
-from hybrid_moe.checkpoint.shards import Entry, derived
+from hybrid_moe.checkpoint.shards import Entry, alternate, derived
 from hybrid_moe.config import Config
 from hybrid_moe.errors import CheckpointError
 
@@ -74,6 +74,9 @@ class Matrix:
 
     def rows(self, first: int, count: int) -> "Matrix":
         return self._mapped(lambda entry: entry.rows(first, count))
+
+    def alternate(self, side: int) -> "Matrix":
+        return self._mapped(lambda entry: alternate(entry, side))
 
     def selected(self, rows: np.ndarray | Entry) -> "Matrix":
         def select(entry: Entry) -> np.ndarray:

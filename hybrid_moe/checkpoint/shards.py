@@ -89,7 +89,8 @@ class Entry:
 
     def resident(self) -> "Entry":
         """To read in parts. One that is derived would be computed again for each."""
-        return in_memory(self.tensor()) if isinstance(self.store, _Derived) else self
+        store = self.store.whole.store if isinstance(self.store, _Alternate) else self.store
+        return in_memory(self.tensor()) if isinstance(store, _Derived) else self
 
 
 @dataclass(frozen=True)
@@ -108,6 +109,26 @@ def derived(make: Callable[[], np.ndarray], dtype: str, shape: tuple[int, ...]) 
 def transposed(entry: Entry) -> Entry:
     width = getattr(torch, entry.dtype).itemsize
     return derived(lambda: entry.read().view(f"u{width}").T, entry.dtype, entry.shape[::-1])
+
+
+@dataclass(frozen=True)
+class _Alternate:
+    whole: Entry
+    side: int
+
+    def read(self, offset: int, out: np.ndarray) -> None:
+        first, skip = divmod(offset, width := self.whole.row_bytes)
+        count = -(-(skip + len(out)) // width)
+        rows = self.whole.rows(2 * first, 2 * count).read()[self.side :: 2]
+        if len(out) == count * width:
+            out.reshape(count, width)[:] = rows
+        else:
+            out[:] = rows.ravel()[skip:][: len(out)]
+
+
+def alternate(entry: Entry, side: int) -> Entry:
+    """The even or the odd rows. A read of some of them touches only their neighbours."""
+    return Entry(_Alternate(entry, side), 0, entry.dtype, (entry.shape[0] // 2, *entry.shape[1:]))
 
 
 @dataclass(frozen=True)

@@ -43,3 +43,14 @@ def test_packing_in_pieces_equals_packing_at_once():
     assert np.array_equal(whole, pieces)
     with pytest.raises(ValueError, match="do not fit"):
         pack(layout, Rows(codes, scales), whole[:-1])
+
+
+@pytest.mark.parametrize("element", ["int4", "int8"])
+def test_each_code_lands_where_the_format_says(element):
+    layout, rng = Layout(form := Format(element), 32, 96), np.random.default_rng(1)
+    codes, packed = rng.integers(2**form.bits, size=(32, 96), dtype=np.uint8), np.zeros(layout.nbytes, np.uint8)
+    pack(layout, Rows(codes[:, ::2] | codes[:, 1::2] << 4 if form.bits == 4 else codes), packed)
+    words = packed[layout.words_offset : layout.panel_bytes].view(np.uint32).reshape(3, form.bits, 32)
+    for index in range(96):
+        word, bit = form.position(index % 32)
+        assert np.array_equal(words[index // 32, word] >> bit & 2**form.bits - 1, codes[:, index])
