@@ -1,5 +1,6 @@
 import os
 import shutil
+from importlib.util import find_spec
 from pathlib import Path
 
 import pytest
@@ -7,6 +8,10 @@ import torch
 
 if not torch.cuda.is_available():
     os.environ["TRITON_INTERPRET"] = "1"  # read when kernels are defined
+    if find_spec("triton"):
+        from tests.interpreter import speed_up
+
+        speed_up()
 os.environ["HF_HUB_OFFLINE"] = "1"
 torch.set_num_threads(1)  # its idle threads would spin against ours
 
