@@ -19,7 +19,10 @@ ROUNDING = [
     Format("fp8", 0, "float32", activations="fp8"),
     Format("fp8", 128, "float32", activations="fp8"),
 ]
-ONE_TOKEN = (1, 256, 384) if torch.cuda.is_available() else (1, 128, 64)  # the interpreter pays for each 8 outputs
+GPU = torch.cuda.is_available()
+ONE_TOKEN = (1, 256, 384) if GPU else (1, 128, 64)  # the interpreter pays for each 8 outputs
+BATCHES = [(*sizes, form) for sizes in (ONE_TOKEN, (7, 256, 128), (40, 200, 72)) for form in FORMATS]
+BATCHES += [(300, 128, 128, form) for form in (FORMATS if GPU else FORMATS[1::3])]  # `linear` has tall tiles in all
 
 
 def run_experts(layout, slots, x, ids, weights):
@@ -98,8 +101,7 @@ def test_weights_past_2_gib_and_more_than_65_535_rows(device, form, tokens):
     )
 
 
-@pytest.mark.parametrize("form", FORMATS, ids=str)
-@pytest.mark.parametrize(("tokens", "hidden", "inner"), [ONE_TOKEN, (7, 256, 128), (40, 200, 72), (300, 128, 128)])
+@pytest.mark.parametrize(("tokens", "hidden", "inner", "form"), BATCHES, ids=str)
 def test_experts_match_the_reference_and_skip_what_is_not_there(device, dtype, form, tokens, hidden, inner):
     rng, hidden = torch.Generator().manual_seed(tokens), fitting(form, hidden)
     layout, packed, matrices = random_experts(rng, 5, hidden, inner, form, biased=tokens in (1, 40))
