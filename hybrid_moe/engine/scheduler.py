@@ -2,6 +2,7 @@
 
 import collections
 import functools
+import math
 import time
 from collections.abc import Callable, Container, Iterable
 from dataclasses import dataclass, field
@@ -53,7 +54,8 @@ class Scheduler:
         self.running: dict[Request, Claim] = {}  # oldest first
         self.preemptions = 0
         self._outbox: collections.deque[Callable[[], object]] = collections.deque()
-        self._share = runner.chunk  # prompt tokens in a pass that others wait for
+        self._share = 1  # prompt tokens in a pass that others wait for
+        self._step_seconds = math.inf  # of the quickest pass with no prompt in it
         self._sound = True  # false while pages change hands
 
     @property
@@ -114,12 +116,19 @@ class Scheduler:
             room = room - len(piece.ids) if piece.start + len(piece.ids) == len(request.tokens) else 0
         return pieces
 
+    def _resize_share(self, tokens: int, seconds: float) -> None:
+        """Every pass reads all the weights, so a small one is kept large enough to spend half its time on the rest."""
+        runner, rate = self.runner, tokens / seconds
+        reading = self._step_seconds * runner.spec.experts / runner.spec.top_k
+        fitting = max(_PAUSE_SECONDS * rate, min(runner.chunk / 8, 2 * reading * rate))
+        if fitting >= tokens:  # a short prompt's low rate is no reason to shrink
+            fitting = max(fitting, self._share)
+        self._share = math.ceil(min(runner.chunk, fitting))
+
     def _prefill(self, pieces: dict[Request, Piece]) -> list[Logits]:
-        start, runner = time.perf_counter(), self.runner
-        found = runner.run(list(pieces.values()))
-        # Every pass reads all the weights, so below some size a smaller one is no quicker.
-        fitting = sum(len(piece.ids) for piece in pieces.values()) * _PAUSE_SECONDS / (time.perf_counter() - start)
-        self._share = int(min(runner.chunk, max(fitting, ceil_div(runner.chunk, 8))))
+        start = time.perf_counter()
+        found = self.runner.run(list(pieces.values()))
+        self._resize_share(sum(len(piece.ids) for piece in pieces.values()), time.perf_counter() - start)
         return [Logits(scores if r.on_scores else scores.cpu()) for r, scores in zip(pieces, found, strict=True)]
 
     def _advance(self, request: Request, piece: Piece, logits: Logits) -> None:
@@ -157,6 +166,7 @@ class Scheduler:
             self._flush()
         if not pieces:
             return
+        start = time.perf_counter()
         try:
             logits = self.runner.step(list(pieces.values())) if decoding else self._prefill(pieces)
         except NoRoomError as error:
@@ -166,6 +176,8 @@ class Scheduler:
             return
         self._flush()
         self.runner.wait()
+        if decoding:
+            self._step_seconds = min(self._step_seconds, time.perf_counter() - start)
         self._sound = False
         for (request, piece), found in zip(pieces.items(), logits, strict=True):
             self._advance(request, piece, found)

@@ -1,3 +1,5 @@
+from types import SimpleNamespace
+
 import pytest
 import torch
 
@@ -63,6 +65,41 @@ def test_a_stream_gets_a_token_in_every_pass_of_a_long_prompt(tiny):
         scheduler.step()
         passes += 1
     assert stream.made == passes > 9
+
+
+@pytest.mark.parametrize(
+    ("reading", "a_token", "pause", "size"),
+    [(0.05, 0.001, 0.7, 170), (0.05, 0.05, 0.85, 12), (1, 0.05, 2.2, 19), (20, 0.05, 22, 28)],
+    ids=["a fast machine", "slow arithmetic", "slow reading", "very slow reading"],
+)
+def test_a_prompt_holds_up_a_stream_briefly_unless_reading_would_take_over(
+    tiny, monkeypatch, reading, a_token, pause, size
+):
+    scheduler = start(tiny[0], device="cpu", chunked_prefill_size=256, max_context=512, kv_cache_tokens=1024)
+    passes = []
+    runner, clock = scheduler.runner, SimpleNamespace(perf_counter=lambda: sum(seconds for seconds, _ in passes))
+    monkeypatch.setattr("hybrid_moe.engine.scheduler.time", clock)
+
+    def charged(work):
+        def run(pieces):
+            tokens = sum(len(piece.ids) for piece in pieces)
+            touched = min(1, tokens * runner.spec.top_k / runner.spec.experts)
+            passes.append((reading * touched + a_token * (tokens - 1), tokens))
+            return work(pieces)
+
+        return run
+
+    runner.run, runner.step = charged(runner.run), charged(runner.step)
+    long = Request([2] * 510, 1)
+    scheduler.waiting.append(Request([1] * 16, 400))
+    for _ in range(3):
+        scheduler.step()
+    scheduler.waiting.append(long)
+    while not long.made:
+        scheduler.step()
+    settled = passes[3 + (len(passes) - 3) // 4 :]
+    assert max(seconds for seconds, _ in settled) < pause
+    assert sum(tokens for _, tokens in settled) / len(settled) >= size
 
 
 def test_a_cancelled_request_frees_its_place_within_a_step(tiny):
