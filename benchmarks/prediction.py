@@ -24,12 +24,12 @@ def compare(shape: str, weights: str, depth: int | None, count: int) -> None:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--shapes", default="qwen3-30b-a3b", help=", ".join(SHAPES))
+    parser.add_argument("--shapes", nargs="+", default=["qwen3-30b-a3b"], choices=SHAPES)
     parser.add_argument("--weights", default="int4", choices=("int4", "int8", "bf16"))
     parser.add_argument("--depth", type=int)
     parser.add_argument("--num-gpu-experts", default="0", type=numbers)
     arguments = parser.parse_args()
-    for shape in arguments.shapes.split(","):
+    for shape in arguments.shapes:
         for count in arguments.num_gpu_experts:
             compare(shape, arguments.weights, arguments.depth, count)
 

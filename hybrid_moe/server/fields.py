@@ -6,6 +6,7 @@ from typing import Annotated, Any, Literal, TypeVar
 from pydantic import BaseModel, BeforeValidator, Field, ValidationError, model_validator
 
 from hybrid_moe.errors import one_line, quoted
+from hybrid_moe.options import MAX_SEED, MAX_TOP_K, RANGES
 
 MAX_BODY_BYTES, MAX_DEPTH, MAX_CHOICES = 16 << 20, 64, 64
 
@@ -83,18 +84,23 @@ class StreamOptions(Fields):
     include_usage: bool = False
 
 
+def _in_range(name: str) -> Any:
+    least, most = RANGES[name]
+    return Field(None, ge=least, le=most)
+
+
 class Sampling(Fields):
     """What is None comes from the checkpoint."""
 
-    temperature: float | None = Field(None, ge=0, le=100)
-    top_p: float | None = Field(None, ge=0, le=1)
-    top_k: int | None = Field(None, ge=-1, le=1 << 30)
-    min_p: float | None = Field(None, ge=0, le=1)
-    repetition_penalty: float | None = Field(None, ge=0.01, le=100)
+    temperature: float | None = _in_range("temperature")
+    top_p: float | None = _in_range("top_p")
+    top_k: int | None = Field(None, ge=-1, le=MAX_TOP_K)
+    min_p: float | None = _in_range("min_p")
+    repetition_penalty: float | None = _in_range("repetition_penalty")
     presence_penalty: float = Field(0, ge=-2, le=2)
     frequency_penalty: float = Field(0, ge=-2, le=2)
     logit_bias: dict[int, Annotated[float, Field(ge=-100, le=100)]] = Field({}, max_length=4096)
-    seed: int | None = Field(None, ge=-(2**63), lt=2**64)
+    seed: int | None = Field(None, ge=-(2**63), le=MAX_SEED)
 
 
 class JsonSchema(Fields):
