@@ -35,7 +35,7 @@ def record(path: Path, text: str) -> None:
     found["ids"], found["weights"] = reference.route(found["x"].float() @ block.router.weight.T, Routing(8))
     stacks = *block.experts.gate_up_proj.chunk(2, 1), block.experts.down_proj
     for name, stack in zip(("gate", "up", "down"), stacks, strict=True):
-        codes, scales = quantize(stack.flatten(0, 1).numpy(), "float32", FORM)
+        codes, scales, *_ = quantize(stack.flatten(0, 1).numpy(), "float32", FORM)
         found[name] = torch.from_numpy(codes).view(torch.int32).unflatten(0, stack.shape[:2])
         found[f"{name}_scales"] = (
             torch.from_numpy(scales.view(np.int16)).view(torch.bfloat16).unflatten(0, stack.shape[:2])
@@ -53,7 +53,7 @@ def check(path: Path) -> None:
     experts = [Expert(*(matrix(name, e) for name in ("gate", "up", "down"))) for e in range(len(found["gate"]))]
     x, ids, weights, pool = found["x"], found["ids"], found["weights"], hardware.start_pool()
     expected = reference.routed_experts(
-        x.float(), ids, weights, lambda e: [m.floats() for m in vars(experts[e]).values()]
+        x.float(), ids, weights, lambda e: [m.floats() for m in (experts[e].gate, experts[e].up, experts[e].down)]
     )
     for count in (0, 1, 16, 32) if hardware.gpu else (0,):
         backend = start_backend(hardware, pool, "bfloat16")
