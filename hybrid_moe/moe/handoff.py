@@ -65,7 +65,8 @@ class Handoff:
         self.pool.wake()
         handoff.dispatch(x, ids, weights, table, self.mailbox, self._flags, self._jobs[layer].address)
         handoff.collect(None, ids, weights, table, out, self.mailbox.reply, self._flags, _LEAST_SECONDS)
-        if not self._failed[0] and torch.equal(out.isnan().cpu(), self.mailbox.reply[:1].isnan()):
+        seen = out.cpu()  # waits for the GPU, which only then has had its chance to give up
+        if not self._failed[0] and torch.equal(seen.isnan(), self.mailbox.reply[:1].isnan()):
             return True
         self._flags.bell[0] = 0
         time.sleep(0.1)

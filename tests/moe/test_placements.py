@@ -38,6 +38,21 @@ def test_workers_that_never_answer_give_an_error_and_no_output(tiny, monkeypatch
     assert not pieces
 
 
+def test_the_trial_of_the_flags_is_judged_only_once_the_gpu_has_ended(tiny, monkeypatch):
+    """Kernels run late here, as on a GPU: when their output is first copied."""
+    decoder = hybrid_moe.load(tiny[0], moe_backend="triton", num_gpu_experts=0)._session.runner.decoder
+    meeting, queued, to_host = decoder.backend.handoff, [], torch.Tensor.cpu
+
+    def give_up(results, ids, weights, table, out, reply, flags, seconds):
+        out.copy_(reply[:1])
+        queued.append(lambda: flags.failed.fill_(1))
+
+    monkeypatch.setattr(handoff.handoff, "dispatch", lambda *_: None)
+    monkeypatch.setattr(handoff.handoff, "collect", give_up)
+    monkeypatch.setattr(torch.Tensor, "cpu", lambda tensor: (queued.pop()(), to_host(tensor))[1])
+    assert not meeting._test(decoder.layers[0].experts, decoder.spec.top_k)
+
+
 def test_where_flags_fail_events_take_over_and_say_so(tiny, monkeypatch, caplog):
     real = handoff.handoff.dispatch
 
