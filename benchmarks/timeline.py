@@ -53,10 +53,11 @@ def print_totals(title: str, spans: list[Span]) -> None:
 
 
 def print_layer(gpu: list[Span], cpu: list[Span]) -> None:
-    """From the start of one middle layer's CPU experts to the next one's. A run of one kernel is one line."""
+    """From the start of a median layer's CPU experts to the next one's. A run of one kernel is one line."""
     cpu = [span for span in cpu if span.start > gpu[0].start]
     if len(cpu) > 2:
-        first, second = cpu[len(cpu) // 2 :][:2]
+        pairs = sorted(itertools.pairwise(cpu), key=lambda pair: pair[0].end - pair[0].start)
+        first, second = pairs[len(pairs) // 2]
         print("One layer, in microseconds:")
         spans = sorted([first, second, *(s for s in gpu if first.start < s.end and s.start < second.start)])
         for name, run in itertools.groupby(spans, lambda span: span.name):
@@ -94,7 +95,7 @@ def main() -> None:
     parser.add_argument("--prompt-tokens", default=512, type=int)
     arguments = parser.parse_args()
     raw = synthetic_config(arguments.shape, "int4", depth=arguments.depth)
-    runner = open_synthetic(read_config(num_gpu_experts=arguments.num_gpu_experts), raw)
+    runner = open_synthetic(read_config(num_gpu_experts=arguments.num_gpu_experts, placement="static"), raw)
     forced = measuring.ForcedRouting(runner)
     profile_prompt(runner, arguments.prompt_tokens)
     profile_decode(runner, forced)
