@@ -8,18 +8,20 @@ memory; under 1% of a core when idle.
 import argparse
 import asyncio
 import collections
+import contextlib
 import json
 import random
 import re
 import subprocess
 import sys
 import time
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Iterator
 
 import aiohttp
 import numpy as np
 import psutil
 
+PROGRAM = [sys.executable, "-m", "hybrid_moe"]
 _MALFORMED = [b"{", b'{"prompt": 7}', b'{"prompt": "a", "n": 0}', b'{"prompt": [-1]}', b'{"prompt": "a", "top_p": 2}']
 
 
@@ -109,6 +111,17 @@ async def measure(url: str, server: psutil.Process, arguments: argparse.Namespac
     print(f"Idle: {server.cpu_percent(10):.1f}% of a core")
 
 
+@contextlib.contextmanager
+def running(command: list[str]) -> Iterator[tuple[str, psutil.Process]]:
+    """A server's address and process, once it is ready."""
+    with subprocess.Popen(command, stderr=subprocess.PIPE, text=True) as server:
+        try:
+            url = next(found[1] for line in server.stderr or () if (found := re.search(r" at (http://.*)/v1", line)))
+            yield url, psutil.Process(server.pid)
+        finally:
+            server.terminate()
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, allow_abbrev=False)
     parser.add_argument("--repeated", default=8192, type=int)
@@ -118,16 +131,11 @@ def main() -> None:
     arguments, flags = parser.parse_known_args()
     command = [sys.executable, "-m", "benchmarks.synthetic_server", arguments.synthetic]
     if not arguments.synthetic:
-        program = [sys.executable, "-m", "hybrid_moe"]
-        alone = json.loads(subprocess.check_output([*program, "bench", *flags, "--json", "--prompt-tokens", ""]))
+        alone = json.loads(subprocess.check_output([*PROGRAM, "bench", *flags, "--json", "--prompt-tokens", ""]))
         print(f"The engine alone: {1 / alone['decode'][0]['seconds']:.1f} tokens/s")
-        command = [*program, "serve", *flags, "--port", "0"]
-    with subprocess.Popen(command, stderr=subprocess.PIPE, text=True) as server:
-        try:
-            url = next(found[1] for line in server.stderr or () if (found := re.search(r" at (http://.*)/v1", line)))
-            asyncio.run(measure(url, psutil.Process(server.pid), arguments))
-        finally:
-            server.terminate()
+        command = [*PROGRAM, "serve", *flags, "--port", "0"]
+    with running(command) as (url, server):
+        asyncio.run(measure(url, server, arguments))
 
 
 if __name__ == "__main__":
