@@ -89,20 +89,25 @@ def random_ids(tokens, batch=1):
     return torch.randint(VOCABULARY, (batch, tokens), generator=torch.Generator().manual_seed(tokens))
 
 
+def without_ties(logits, scores, top_k):
+    """NaN for tokens at which some router's `scores` have a near tie: rounding may rightly pick another expert."""
+    ranked = torch.stack(scores).topk(top_k + 1).values
+    margins = (ranked[..., -2] - ranked[..., -1]).amin(0)
+    return logits.masked_fill(margins.view(*logits.shape[:-1], 1) < 0.08, torch.nan)
+
+
 def reference_logits(model, ids):
-    """NaN for tokens whose router has a near tie: there, rounding may rightly pick another expert."""
-    margins, top_k = [], model.config.num_experts_per_tok
+    scores = []
 
     def note(router, inputs):
-        ranked = (inputs[0].reshape(ids.numel(), -1) @ router.weight.T).topk(top_k + 1).values
-        margins.append(ranked[:, -2] - ranked[:, -1])
+        scores.append(inputs[0].reshape(ids.numel(), -1) @ router.weight.T)
 
     routers = [m for m in model.modules() if getattr(m, "weight", ids).shape == (EXPERTS, model.config.hidden_size)]
     hooks = [router.register_forward_pre_hook(note) for router in routers]
     logits = model(ids).logits
     for hook in hooks:
         hook.remove()
-    return logits.masked_fill(torch.stack(margins).amin(0).view(*ids.shape, 1) < 0.08, torch.nan)
+    return without_ties(logits, scores, model.config.num_experts_per_tok)
 
 
 def error(found, expected):

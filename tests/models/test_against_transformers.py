@@ -1,7 +1,11 @@
+from unittest import mock
+
 import pytest
 import torch
 
 import hybrid_moe
+from hybrid_moe.moe import reference
+from hybrid_moe.moe.hardware import Hardware
 from tests.checkpoints import (
     FAMILIES,
     compress,
@@ -10,6 +14,7 @@ from tests.checkpoints import (
     random_ids,
     reference_logits,
     token_by_token,
+    without_ties,
     write_checkpoint,
 )
 
@@ -58,10 +63,16 @@ def test_compressed_tensors_match(tmp_path, bits, group, spare):
 def test_quantizing_at_load_costs_what_its_width_implies(tiny, key):
     ids = random_ids(40)
     expected = reference_logits(tiny[1], ids)
-    eight, four = (hybrid_moe.load(tiny[0], **EXACT, **{key: kind})(ids) for kind in ("int8", "int4"))
-    assert 1e-3 < error(eight, expected) < 0.04 < error(four, expected) < 0.4
-    for kind, rounded in (("int8", eight), ("int4", four)):
-        assert error(hybrid_moe.load(tiny[0], num_gpu_experts=2, **{key: kind})(ids), rounded + 0 * expected) < 0.05
+    for kind, least, most in (("int8", 1e-3, 0.04), ("int4", 0.04, 0.4)):
+        exact = hybrid_moe.load(tiny[0], **EXACT, **{key: kind})
+        with mock.patch.object(reference, "route", wraps=reference.route) as route:
+            rounded = exact(ids)
+        assert least < error(rounded, expected) < most
+        # Rounded weights have their near ties at other tokens than the stored ones have.
+        rounded = without_ties(rounded, [call.args[0] for call in route.call_args_list], route.call_args.args[1].top_k)
+        assert error(hybrid_moe.load(tiny[0], num_gpu_experts=2, **{key: kind})(ids), rounded) < 0.05
+        with mock.patch.object(Hardware, "activations", return_value=torch.bfloat16):  # as on a GPU
+            assert error(hybrid_moe.load(tiny[0], **EXACT, **{key: kind})(ids), rounded) < 0.05
 
 
 def test_a_config_in_the_spelling_of_transformers_4_reads_the_same(tmp_path):
