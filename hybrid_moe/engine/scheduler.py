@@ -126,9 +126,7 @@ class Scheduler:
         self._share = math.ceil(min(runner.chunk, fitting))
 
     def _prefill(self, pieces: dict[Request, Piece]) -> list[Logits]:
-        start = time.perf_counter()
         found = self.runner.run(list(pieces.values()))
-        self._resize_share(sum(len(piece.ids) for piece in pieces.values()), time.perf_counter() - start)
         return [Logits(scores if r.on_scores else scores.cpu()) for r, scores in zip(pieces, found, strict=True)]
 
     def _advance(self, request: Request, piece: Piece, logits: Logits) -> None:
@@ -176,8 +174,11 @@ class Scheduler:
             return
         self._flush()
         self.runner.wait()
+        seconds = time.perf_counter() - start
         if decoding:
-            self._step_seconds = min(self._step_seconds, time.perf_counter() - start)
+            self._step_seconds = min(self._step_seconds, seconds)
+        else:
+            self._resize_share(sum(len(piece.ids) for piece in pieces.values()), seconds)
         self._sound = False
         for (request, piece), found in zip(pieces.items(), logits, strict=True):
             self._advance(request, piece, found)

@@ -6,7 +6,7 @@ from typing import Annotated, Any, Literal, TypeVar
 from pydantic import BaseModel, BeforeValidator, Field, ValidationError, model_validator
 
 from hybrid_moe.errors import one_line, quoted
-from hybrid_moe.options import MAX_SEED, MAX_TOP_K, RANGES
+from hybrid_moe.options import MAX_SAMPLING_TOP_K, MAX_SEED, RANGES
 
 MAX_BODY_BYTES, MAX_DEPTH, MAX_CHOICES = 16 << 20, 64, 64
 
@@ -94,7 +94,7 @@ class Sampling(Fields):
 
     temperature: float | None = _in_range("temperature")
     top_p: float | None = _in_range("top_p")
-    top_k: int | None = Field(None, ge=-1, le=MAX_TOP_K)
+    top_k: int | None = Field(None, ge=-1, le=MAX_SAMPLING_TOP_K)
     min_p: float | None = _in_range("min_p")
     repetition_penalty: float | None = _in_range("repetition_penalty")
     presence_penalty: float = Field(0, ge=-2, le=2)
