@@ -1,11 +1,13 @@
 """A token of the large families with all experts in RAM, against its bytes at the measured bandwidths, and `plan`.
 
-Weights are random, in 4 bits, and routing is uniform.
+Weights are random, in 4 bits, and routing is uniform. A model that is too large for the RAM can have fewer layers, or
+fewer experts in each. With fewer experts a token reads the same bytes of them, and only the routers shrink.
 Targets: at most 1.3 times the bytes' time, plus 1.5 ms; `plan` within 15%.
 """
 
 import argparse
 import gc
+from typing import Any
 
 import torch
 
@@ -18,8 +20,11 @@ from hybrid_moe.loader.load import open_synthetic
 from hybrid_moe.placement.budget import MemoryNeeds
 from hybrid_moe.tools import measuring
 from hybrid_moe.tools.machine import Machine
-from hybrid_moe.tools.planning import outlook
+from hybrid_moe.tools.planning import Outlook, outlook
 from hybrid_moe.tools.shapes import synthetic_config
+
+_DECODED_TOKENS = 48
+_EXPERT_COUNT_KEYS = "num_experts", "num_local_experts", "n_routed_experts"  # a family reads one of them
 
 
 def report_prefill(runner: Runner, needs: MemoryNeeds, tokens: int) -> None:
@@ -35,10 +40,31 @@ def report_prefill(runner: Runner, needs: MemoryNeeds, tokens: int) -> None:
     )
 
 
-def compare(name: str, prompt_tokens: int) -> None:
-    shape, _, depth = name.partition(":")
-    config = read_config(num_gpu_experts=0)
+def cut_config(name: str) -> dict[str, Any]:
+    """From SHAPE, SHAPE:LAYERS or SHAPE:LAYERS:EXPERTS, where an empty number cuts nothing."""
+    shape, depth, experts = f"{name}::".split(":")[:3]
     raw = synthetic_config(shape, "int4", depth=int(depth or 0))
+    return raw | dict.fromkeys(_EXPERT_COUNT_KEYS, int(experts)) if experts else raw
+
+
+def report_decode(
+    name: str, runner: Runner, needs: MemoryNeeds, forced: measuring.ForcedRouting, expected: Outlook
+) -> None:
+    decode = measuring.time_decode(runner, 16, _DECODED_TOKENS, forced)
+    ram_bandwidth = measuring.plain_read(runner)
+    ideal_seconds = decode.cpu_expert_bytes / ram_bandwidth + (needs.dense + 2 * needs.state) / gpu_read()
+    target_seconds = 1.3 * ideal_seconds + 1.5e-3
+    print(
+        f"{name}: {1e3 * decode.seconds:.2f} ms, {1e3 * decode.cpu_expert_seconds:.2f} of them in CPU experts; "
+        f"target {1e3 * target_seconds:.2f} at {ram_bandwidth / 1e9:.0f} GB/s; "
+        f"plan {expected.tokens_per_second * decode.seconds - 1:+.0%} in speed",
+        flush=True,
+    )
+
+
+def compare(name: str, prompt_tokens: int) -> None:
+    config = read_config(num_gpu_experts=0)
+    raw = cut_config(name)
     model = inspect_synthetic(config, raw)
     needs = model.model_weights.needs(choose_hardware(config))
     allocated_before = torch.cuda.memory_allocated()
@@ -49,17 +75,8 @@ def compare(name: str, prompt_tokens: int) -> None:
 
     runner = open_synthetic(config, raw)
     held_bytes = torch.cuda.memory_allocated() - allocated_before
-    decode = measuring.time_decode(runner, 16, 48, measuring.ForcedRouting(runner))
-    ram_bandwidth = measuring.plain_read(runner)
-    ideal_seconds = decode.cpu_expert_bytes / ram_bandwidth + (needs.dense + 2 * needs.state) / gpu_read()
-    target_seconds = 1.3 * ideal_seconds + 1.5e-3
-    print(
-        f"{name}: {1e3 * decode.seconds:.2f} ms, {1e3 * decode.cpu_expert_seconds:.2f} of them in CPU experts; "
-        f"target {1e3 * target_seconds:.2f} at {ram_bandwidth / 1e9:.0f} GB/s; "
-        f"plan {expected.tokens_per_second * decode.seconds - 1:+.0%} in speed, "
-        f"{planned_bytes / held_bytes - 1:+.1%} in memory",
-        flush=True,
-    )
+    report_decode(name, runner, needs, measuring.ForcedRouting(runner), expected)
+    print(f"  plan {planned_bytes / held_bytes - 1:+.1%} in memory", flush=True)
     if prompt_tokens:
         report_prefill(runner, needs, prompt_tokens)
 
@@ -67,7 +84,7 @@ def compare(name: str, prompt_tokens: int) -> None:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     shapes = ["qwen3-30b-a3b", "qwen3.5-35b-a3b", "gpt-oss-120b", "deepseek-v3:19"]
-    parser.add_argument("shapes", nargs="*", default=shapes, help="each with :N for fewer layers")
+    parser.add_argument("shapes", nargs="*", default=shapes, help="each as SHAPE[:LAYERS[:EXPERTS]]")
     parser.add_argument("--prompt-tokens", type=int, default=4096, help="0 for no prefill")
     arguments = parser.parse_args()
     for name in arguments.shapes:

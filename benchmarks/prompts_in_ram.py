@@ -11,6 +11,7 @@ import numpy as np
 
 from hybrid_moe.config import read_config
 from hybrid_moe.engine.request import Request
+from hybrid_moe.engine.runner import Runner
 from hybrid_moe.engine.scheduler import Scheduler
 from hybrid_moe.loader.load import open_synthetic
 from hybrid_moe.tools.shapes import synthetic_config
@@ -22,10 +23,7 @@ def first_token_seconds(scheduler: Scheduler, prompt: list[int]) -> float:
     return time.perf_counter() - start
 
 
-def compare(name: str, tokens: int, gpu_experts: int) -> None:
-    shape, _, depth = name.partition(":")
-    config = read_config(num_gpu_experts=gpu_experts, max_context=tokens + 64, max_batch=1)
-    runner = open_synthetic(config, synthetic_config(shape, "int4", group=32, depth=int(depth or 0)))
+def report_turns(name: str, runner: Runner, tokens: int) -> None:
     scheduler = Scheduler(runner)
     prompts = np.random.default_rng(0).integers(runner.spec.vocabulary, size=(2, tokens)).tolist()
     computed = min(first_token_seconds(scheduler, prompt) for prompt in prompts)
@@ -35,6 +33,13 @@ def compare(name: str, tokens: int, gpu_experts: int) -> None:
         f"first time and {1e3 * max(copied[1:]):.0f} ms at most after that",
         flush=True,
     )
+
+
+def compare(name: str, tokens: int, gpu_experts: int) -> None:
+    shape, _, depth = name.partition(":")
+    config = read_config(num_gpu_experts=gpu_experts, max_context=tokens + 64, max_batch=1)
+    runner = open_synthetic(config, synthetic_config(shape, "int4", depth=int(depth or 0)))
+    report_turns(name, runner, tokens)
 
 
 def main() -> None:
