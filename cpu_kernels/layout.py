@@ -338,6 +338,8 @@ class ExpertLayout:
 
     The orders of gate and of up follow. Down needs none: the outputs of gate and up are in its order. Last come each
     adapter's updates of gate, up and down, as cpu_kernels/lora.py lays them out.
+
+    If it is not `gated`, up's product is its own gate. Gate then has no panels and no order, and its updates are up's.
     """
 
     hidden: int
@@ -349,6 +351,7 @@ class ExpertLayout:
     adapters: int = 0
     rank: int = 0
     gate_format: Format | None = None  # if it is not that of up, as in some GGUF files. Neither is then ordered
+    gated: bool = True
 
     @cached_property
     def gate(self) -> Layout:
@@ -367,10 +370,19 @@ class ExpertLayout:
         """Those of gate, up and down, each once."""
         return tuple(dict.fromkeys((self.gate.format, self.up_format, self.down_format)))
 
+    @property
+    def sides(self) -> int:
+        """How many matrices multiply the input."""
+        return 2 if self.gated else 1
+
+    @property
+    def gate_panel_bytes(self) -> int:
+        return self.gate.panel_bytes if self.gated else 0
+
     @cached_property
     def pair_bytes(self) -> int:
         """Of a gate panel and the up panel after it."""
-        return self.gate.panel_bytes + self.up.panel_bytes
+        return self.gate_panel_bytes + self.up.panel_bytes
 
     @cached_property
     def down_offset(self) -> int:
@@ -381,8 +393,12 @@ class ExpertLayout:
         return self.down_offset + self.down.nbytes
 
     @property
+    def up_order_offset(self) -> int:
+        return self.updates_offset - self.up.order_bytes
+
+    @property
     def updates_offset(self) -> int:
-        return self.order_offset + 2 * self.up.order_bytes
+        return self.order_offset + self.sides * self.up.order_bytes
 
     @property
     def update_bytes(self) -> int:

@@ -162,8 +162,8 @@ def _matmul(
     x: tl.tensor, x_scales: tl.tensor, words: tl.tensor, grid: tl.tensor, out: tl.tensor, updates: tl.tensor,
     order: tl.tensor, counts: tl.tensor, table: tl.tensor, tokens: tl.tensor, experts: tl.tensor, LAYOUT: tl.constexpr,
     SLOT_WORDS: tl.constexpr, PANEL_WORDS: tl.constexpr, SIDES: tl.constexpr, ACTIVATION: tl.constexpr,
-    PICKS_A_ROW: tl.constexpr, EXPERTS: tl.constexpr, ROWS: tl.constexpr, BLOCK_N: tl.constexpr, BLOCK_K: tl.constexpr,
-    NATIVE: tl.constexpr, CHAINED: tl.constexpr,
+    OWN_GATE: tl.constexpr, PICKS_A_ROW: tl.constexpr, EXPERTS: tl.constexpr, ROWS: tl.constexpr, BLOCK_N: tl.constexpr,
+    BLOCK_K: tl.constexpr, NATIVE: tl.constexpr, CHAINED: tl.constexpr,
 ) -> None:  # fmt: skip
     """Dense without a `table`. With one, `order` and `counts` are `Sorted`, or `order` is the ids alone."""
     await_inputs(CHAINED)
@@ -209,6 +209,8 @@ def _matmul(
     if SIDES == 2:
         gate, up = result.reshape(BLOCK_N // 64, 2, 32, ROWS).permute(0, 2, 3, 1).split()
         result = panels.activate(gate, up, ACTIVATION).reshape(BLOCK_N // 2, ROWS)
+    elif OWN_GATE:
+        result = panels.activate(result, result, ACTIVATION)
     elif ACTIVATION is not None:
         result = panels.activate(tl.load(out, mask=inside).to(tl.float32), result, ACTIVATION)
         tl.debug_barrier()  # the thread that overwrites a gate may not be the one that read it

@@ -75,24 +75,25 @@ def quantize(x: Tensor, kind: str, natural: bool = False) -> tuple[Tensor, Tenso
 @triton.jit(do_not_specialize=["ids", "table"])
 def _reorder(
     x: tl.tensor, orders: tl.tensor, ids: tl.tensor, table: tl.tensor, out: tl.tensor, SLOT_WORDS: tl.constexpr,
-    WIDTH: tl.constexpr, TOP_K: tl.constexpr, CHAINED: tl.constexpr,
+    WIDTH: tl.constexpr, SIDES: tl.constexpr, TOP_K: tl.constexpr, CHAINED: tl.constexpr,
 ) -> None:  # fmt: skip
     await_inputs(CHAINED)
     pick = tl.program_id(0).to(tl.int64)
     lanes = tl.program_id(1) * _COLUMNS + tl.arange(0, _COLUMNS)
-    inside = lanes < 2 * WIDTH
+    inside = lanes < SIDES * WIDTH
     expert = tl.load(ids + pick)
     slot = tl.load(table + expert, mask=expert >= 0, other=-1).to(tl.int64)
     if slot >= 0:
         columns = tl.load(orders + slot * SLOT_WORDS + lanes, mask=inside, other=0)
         values = tl.load(x + pick // TOP_K * WIDTH + columns)
-        tl.store(out + pick * 2 * WIDTH + lanes, values, mask=inside)
+        tl.store(out + pick * SIDES * WIDTH + lanes, values, mask=inside)
 
 
 def reorder(layout: Any, words: Tensor, table: Tensor, x: Tensor, ids: Tensor) -> Tensor:
-    """[picks, 2 * hidden]: each pick's row in the order of its expert's gate, and then in that of its up."""
-    out = x.new_empty(ids.numel(), 2 * layout.hidden)
+    """[picks, sides * hidden]: each pick's row in the order of its expert's gate, if any, and then in its up's."""
+    out = x.new_empty(ids.numel(), layout.sides * layout.hidden)
     orders = words[:, layout.order_offset // 4 :]
-    grid = (ids.numel(), triton.cdiv(2 * layout.hidden, _COLUMNS.value))
-    _reorder[grid](x, orders, ids, table, out, words.stride(0), layout.hidden, ids.shape[1], **chain(x.device))
+    grid = (ids.numel(), triton.cdiv(layout.sides * layout.hidden, _COLUMNS.value))
+    sizes = words.stride(0), layout.hidden, layout.sides, ids.shape[1]
+    _reorder[grid](x, orders, ids, table, out, *sizes, **chain(x.device))
     return out

@@ -79,7 +79,10 @@ def experts(layout: Any, slots: Slots, x: Tensor, picks: Tensor | Sorted, interm
     if layout.up_format.ordered:
         x = inputs.reorder(layout, words, slots.table, x, ids)
 
-    if layout.gate_format is None:
+    if not layout.gated:
+        up = PackedMatrix(layout.up, words, layout.up.panel_bytes, activation=layout.activation, own_gate=True)
+        _multiply_picks(up, slots, picks, x, intermediate, updates)
+    elif layout.gate_format is None:
         gate_and_up = PackedMatrix(layout.up, words, layout.up.panel_bytes, sides=2, activation=layout.activation)
         _multiply_picks(gate_and_up, slots, picks, x, intermediate, updates)
     else:

@@ -148,8 +148,8 @@ def _sum_by_blocks(
 def _matvec(
     x: tl.tensor, words: tl.tensor, grid: tl.tensor, out: tl.tensor, updates: tl.tensor, ids: tl.tensor,
     table: tl.tensor, LAYOUT: tl.constexpr, SLOT_WORDS: tl.constexpr, PANEL_WORDS: tl.constexpr, SIDES: tl.constexpr,
-    ACTIVATION: tl.constexpr, PICKS_A_ROW: tl.constexpr, OUTPUTS: tl.constexpr, STEP: tl.constexpr,
-    NATIVE: tl.constexpr, CHAINED: tl.constexpr,
+    ACTIVATION: tl.constexpr, OWN_GATE: tl.constexpr, PICKS_A_ROW: tl.constexpr, OUTPUTS: tl.constexpr,
+    STEP: tl.constexpr, NATIVE: tl.constexpr, CHAINED: tl.constexpr,
 ) -> None:  # fmt: skip
     first_output = tl.program_id(0) * OUTPUTS
     pick = tl.program_id(1)
@@ -182,11 +182,13 @@ def _matvec(
         if updates is not None:
             gate += tl.load(updates, mask=inside).to(tl.float32)
             updates += LAYOUT.outputs
-    elif ACTIVATION is not None:
+    elif ACTIVATION is not None and not OWN_GATE:
         gate = tl.load(out, mask=inside).to(tl.float32)
         tl.debug_barrier()  # several warps may hold a copy of a value that one of them overwrites
     if updates is not None:
         result += tl.load(updates, mask=inside).to(tl.float32)
+    if OWN_GATE:
+        gate = result
     if ACTIVATION is not None:
         result = panels.activate(gate, result, ACTIVATION)
     tl.store(out, result, mask=inside)

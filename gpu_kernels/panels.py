@@ -21,6 +21,7 @@ class PackedMatrix(NamedTuple):
     panel_bytes: int  # from one panel to the next
     sides: int = 1  # 2 if its panels are those of gate and of up in turn
     activation: Any = None  # with one side, this matrix is up, and the output already holds gate's product
+    own_gate: bool = False  # or there is no gate, and this matrix's product serves as both
 
     def constants(self) -> dict[str, Any]:
         """Keywords for a kernel."""
@@ -30,6 +31,7 @@ class PackedMatrix(NamedTuple):
             "PANEL_WORDS": self.panel_bytes // 4,
             "SIDES": self.sides,
             "ACTIVATION": constants(self.activation),
+            "OWN_GATE": self.own_gate,
         }
 
 

@@ -29,6 +29,7 @@ FORMATS = [
     Format("float16"),
     Format("float32"),
 ]
+GATELESS_FORMATS = [Format("int4", 128), Format("int4", 64, zeros=True, ordered=True), Format("bfloat16")]
 GGUF_FORMATS = {name: block_type.format for name, block_type in BLOCK_TYPES.items()}
 FORMULAS = {  # as the models define them, with a limit of 7
     "silu": lambda g, u: silu(g) * u,
@@ -151,22 +152,25 @@ def random_matrix(rng, layout, target=None, panel_stride=None, order_at=None):
     return target, (matrix, bias.double()) if layout.biased else matrix
 
 
-def random_experts(rng, count, hidden, intermediate, form, biased=False, activation=SWIGLU, gate=None, down=None):
+def random_experts(
+    rng, count, hidden, intermediate, form, biased=False, activation=SWIGLU, gate=None, down=None, gated=True
+):
     """The layout, packed experts [count, bytes], and lists of gate, up and down weights in float64.
 
-    `gate` and `down` are their formats, if those are not `form`.
+    `gate` and `down` are their formats, if those are not `form`. Without a gate, the gates are the ups.
     """
     down = down or replace(form, ordered=False)
-    layout = ExpertLayout(hidden, intermediate, form, down, biased, activation, gate_format=gate)
+    layout = ExpertLayout(hidden, intermediate, form, down, biased, activation, gate_format=gate, gated=gated)
     packed = np.zeros((count, layout.nbytes), np.uint8)
-    up_start = layout.gate.panel_bytes
-    up_order = layout.order_offset + layout.gate.order_bytes - up_start
+    up_start = layout.gate_panel_bytes
+    up_order = layout.up_order_offset - up_start
     gates, ups, downs = [], [], []
     for expert in packed:
-        gates.append(random_matrix(rng, layout.gate, expert, layout.pair_bytes, layout.order_offset)[1])
+        if gated:
+            gates.append(random_matrix(rng, layout.gate, expert, layout.pair_bytes, layout.order_offset)[1])
         ups.append(random_matrix(rng, layout.up, expert[up_start:], layout.pair_bytes, up_order)[1])
         downs.append(random_matrix(rng, layout.down, expert[layout.down_offset :])[1])
-    return layout, packed, [gates, ups, downs]
+    return layout, packed, [gates or ups, ups, downs]
 
 
 def random_batch(rng, tokens, hidden, experts, top_k):

@@ -111,6 +111,8 @@ class CpuExperts:
         return filled(
             LAYER,
             **addresses(**self._layer_arrays()),
+            sides=layout.sides,
+            pair_bytes=layout.pair_bytes,
             experts=len(self.homes),
             down_task_panels=self._down_task_panels,
             down_tasks=self._down_tasks,

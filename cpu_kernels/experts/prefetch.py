@@ -36,7 +36,7 @@ def _prefetch_share(
         tasks = units * layer.down_tasks
     else:
         slices = layer.up_slices
-        task_bytes = matrix_at(layer.gate).panel_bytes + matrix_at(layer.up).panel_bytes
+        task_bytes = layer.pair_bytes
         tasks = units * matrix_at(layer.up).panels
     first = first_task(scratch, rank, tasks)
     end = first_task(scratch, rank + 1, tasks)
@@ -76,6 +76,6 @@ def predict_layer(arguments: int, rank: int, scratch: int) -> int:
             int64s(places)[units] = place
             units += 1
     up_bytes = _prefetch_share(layer, False, places, 8, units, rank, HINT_RANGES, scratch)
-    down_fits = 3 * up_bytes < 2 * _MOST_BYTES  # it is half as large as gate and up
+    down_fits = up_bytes + up_bytes // layer.sides < _MOST_BYTES
     _prefetch_share(layer, True, places, 8, units if down_fits else 0, rank, HINT_RANGES + _RANGES, scratch)
     return 0

@@ -14,6 +14,8 @@ STATS, stats_at = record("nanoseconds experts_read started ended")
 # What does not change from job to job. Names of arrays and records stand for their addresses.
 LAYER, layer_at = record(
     "gate up down "  # MATRIX records
+    "sides "  # 1 with no gate, and otherwise 2
+    "pair_bytes "  # of a panel of up, with that of gate
     "activation stats "
     "experts "  # how many the layer has, here or elsewhere
     "homes "  # int32 [experts]: each one's place in the memory of a slice, or -1

@@ -26,7 +26,8 @@ from cpu_kernels.scratch import FLOAT_ROW, GATES, OPERAND, SECOND_OPERAND, SUMS,
 
 @helper
 def _has_second_operand(job: Any) -> bool:
-    return job.gate_input != job.up_input or layer_at(job.layer).orders != 0
+    layer = layer_at(job.layer)
+    return job.gate_input != job.up_input or (layer.orders != 0 and layer.sides == 2)
 
 
 @helper
@@ -72,6 +73,14 @@ def _store_intermediate(job: Any, unit: Any, block: int, scratch: int) -> None:
         write_sums(layer.up, unit.rows, scratch)
 
 
+@helper
+def _gates_as_up(layer: Any, rows: int, scratch: int) -> None:
+    """In place of up's matmul, for an expert with one input matrix, whose product is in scratch.GATES."""
+    for offset in range(0, rows * SUMS_ROW, CACHE_LINE):
+        v.copy_line(scratch + SUMS + offset, scratch + GATES + offset)
+    write_sums(layer.up, rows, scratch)
+
+
 @Kernel
 def gate_and_up(arguments: int, task: int, scratch: int) -> int:
     """A panel of each gives one block of down's input, which is activated at once."""
@@ -82,15 +91,14 @@ def gate_and_up(arguments: int, task: int, scratch: int) -> int:
     team_slice = slice_at(slice_address)
     unit = unit_at(job.units + (units.first + index) * UNIT_BYTES)
     gate_bytes = matrix_at(layer.gate).panel_bytes
-    pair_bytes = gate_bytes + matrix_at(layer.up).panel_bytes
-    gate_panel = team_slice.origin + unit.place * team_slice.stride + block * pair_bytes
+    gate_panel = team_slice.origin + unit.place * team_slice.stride + block * layer.pair_bytes
     if header_at(scratch).gathered_unit != index:
         header_at(scratch).gathered_unit = index
         _gather_inputs(job, unit, gate_panel, scratch)
 
     after_gate = 0  # the panels that follow in the same format
     if job.gate_input == job.up_input:
-        after_gate = 2 * (team_slice.end_task - block) - 1
+        after_gate = layer.sides * (team_slice.end_task - block) - 1
     use_gemm = unit.up_gemm != 0
     set_float_output(scratch, scratch + GATES, SUMS_ROW, 0)
     multiply(layer.gate, gate_panel, after_gate, scratch + OPERAND, unit.rows, use_gemm, scratch)
@@ -101,7 +109,10 @@ def gate_and_up(arguments: int, task: int, scratch: int) -> int:
     else:
         set_float_output(scratch, scratch + SUMS, SUMS_ROW, 0 if layer.lora_rank else layer.activation)
     operand = scratch + (SECOND_OPERAND if _has_second_operand(job) else OPERAND)
-    multiply(layer.up, gate_panel + gate_bytes, max(after_gate - 1, 0), operand, unit.rows, use_gemm, scratch)
+    if layer.sides == 2:
+        multiply(layer.up, gate_panel + gate_bytes, max(after_gate - 1, 0), operand, unit.rows, use_gemm, scratch)
+    else:
+        _gates_as_up(layer, unit.rows, scratch)
 
     if layer.lora_rank:
         add_updates(job, unit, GATE, block, scratch + GATES)

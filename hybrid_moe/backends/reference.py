@@ -107,9 +107,10 @@ def unpack_update(packed: Tensor, rank: int, outputs: int, inputs: int) -> Tenso
 
 def unpack_expert(layout: ExpertLayout, packed: Tensor, dtype: torch.dtype, adapter: int = -1) -> list[Weights]:
     pairs = packed[: layout.down_offset].view(layout.up.panels, layout.pair_bytes)
-    orders = packed[layout.order_offset :]
-    gate = _unpack(layout.gate, pairs[:, : layout.gate.panel_bytes], orders, dtype)
-    up = _unpack(layout.up, pairs[:, layout.gate.panel_bytes :], orders[layout.gate.order_bytes :], dtype)
+    up = _unpack(layout.up, pairs[:, layout.gate_panel_bytes :], packed[layout.up_order_offset :], dtype)
+    gate = up
+    if layout.gated:
+        gate = _unpack(layout.gate, pairs[:, : layout.gate_panel_bytes], packed[layout.order_offset :], dtype)
     down = unpack_matrix(layout.down, packed[layout.down_offset :], dtype)
     if adapter < 0:
         return [gate, up, down]

@@ -119,6 +119,8 @@ def why_unfit(name: str, layout: ExpertLayout, dtype: torch.dtype, capability: C
         return None
     if layout.biased or layout.adapters:
         return "it takes no biases and no adapters"
+    if not layout.gated:
+        return "it takes no experts without a gate"
     if layout.gate_format or any(form.composite for form in layout.formats):
         return f"it does not take {' with '.join(map(str, layout.formats))}"
     for form in layout.formats:

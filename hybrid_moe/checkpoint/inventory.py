@@ -21,6 +21,8 @@ HARMLESS = re.compile(r"mtp\.|.*\.(inv_freq|[kv]_(scale|zero_point))$")
 
 _MOE_TENSOR = re.compile(r"(?P<nest>(?:[a-z_]+\.)*?)layers\.\d+\..*(?:expert|moe|mlp\.gate\.)")
 
+MlpNames = tuple[str | None, str, str]  # of the gate if there is one, up and down
+
 
 class Fusion(NamedTuple):
     """How two tensors hold all experts of a layer."""
@@ -149,10 +151,10 @@ class Inventory:
         return self._adapters.attach(named, interleaved) if self._adapters else named
 
     def _register_expert(
-        self, prefix: str, gate: Matrix, up: Matrix, down: Matrix, interleaved: bool = False
+        self, prefix: str, gate: Matrix | None, up: Matrix, down: Matrix, interleaved: bool = False
     ) -> Expert:
         return Expert(
-            self._register(f"{prefix}.gate_proj", gate, interleaved),
+            self._register(f"{prefix}.gate_proj", gate, interleaved) if gate else None,
             self._register(f"{prefix}.up_proj", up, interleaved),
             self._register(f"{prefix}.down_proj", down, interleaved),
         )
@@ -170,11 +172,10 @@ class Inventory:
             return replace(matrix, bias=self.take(f"{module}.bias", (outputs,)))
         return matrix
 
-    def mlp(self, prefix: str, names: Sequence[str], hidden: int, intermediate: int) -> Expert:
-        """`names` are those of gate, up and down."""
+    def mlp(self, prefix: str, names: MlpNames, hidden: int, intermediate: int) -> Expert:
         gate, up, down = names
         return Expert(
-            self.matrix(f"{prefix}.{gate}", intermediate, hidden),
+            self.matrix(f"{prefix}.{gate}", intermediate, hidden) if gate else None,
             self.matrix(f"{prefix}.{up}", intermediate, hidden),
             self.matrix(f"{prefix}.{down}", hidden, intermediate),
         )
@@ -220,10 +221,10 @@ class Inventory:
             experts.append(self._register_expert(f"{block}.experts.{index}", gate, up, down, fusion.interleaved))
         return experts
 
-    def stacked(self, block: str, gate: str, up: Stack, down: str, biased: bool = False) -> list[Expert]:
-        """A layer's experts, from a tensor each of gate, up and down matrices. The sizes of all follow from `up`."""
+    def stacked(self, block: str, gate: str | None, up: Stack, down: str, biased: bool = False) -> list[Expert]:
+        """A layer's experts, from a tensor each of any gate, up and down matrices. All sizes follow from `up`."""
         self._recently_taken.clear()
-        gates = self._stack(up._replace(name=gate), biased)
+        gates = self._stack(up._replace(name=gate), biased) if gate else [None] * up.experts
         ups = self._stack(up, biased)
         downs = self._stack(up._replace(name=down, outputs=up.inputs, inputs=up.outputs), biased)
         matrices = zip(gates, ups, downs, strict=True)

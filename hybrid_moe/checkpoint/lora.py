@@ -62,7 +62,7 @@ class _Update(NamedTuple):
 
 def _canonical(name: str) -> str:
     """PEFT uses the names that transformers has in memory, which need not be the checkpoint's."""
-    name = re.sub(r"^(base_model\.|language_model\.|model\.)+", "", f"{name}.")
+    name = re.sub(r"^(base_model\.|language_model\.|backbone\.|model\.)+", "", f"{name}.")
     for stored, in_memory in _SPELLINGS.items():
         name = name.replace(stored, in_memory)
     return name.removesuffix(".")
@@ -129,13 +129,15 @@ class _Adapter:
     def _fused_update(self, expert: re.Match[str], outputs: int, inputs: int, interleaved: bool) -> _Update | None:
         """From an update of a tensor of all experts, whose name does not say which tensor it is."""
         is_down = expert["part"] == "down"
-        parameter = "down_proj" if is_down else "gate_up_proj"
+        targets = str(self._config.get("target_parameters"))
+        is_alone = is_down or re.search(r"\bup_proj", targets)  # that of experts with no gate
+        parameter = f"{expert['part']}_proj" if is_alone else "gate_up_proj"
         # With both fused tensors targeted, PEFT wraps the first one's layer in the second one's.
         both_targeted = f"{expert['experts']}base_layer.lora_A.weight" in self._tensors
-        if not both_targeted and parameter not in str(self._config.get("target_parameters")):
+        if not both_targeted and parameter not in targets:
             return None
         prefix = expert["experts"] + ("base_layer." if both_targeted and not is_down else "")
-        sides = 1 if is_down else 2
+        sides = 1 if is_alone else 2
         pair = self._take_pair(prefix, sides * outputs, inputs, self._experts)
         if pair is None:
             return None
@@ -143,7 +145,7 @@ class _Adapter:
         index = int(expert["index"])
         rank = pair.a.shape[0] // self._experts
         scale = self._scale(expert["experts"] + parameter, rank)
-        side = 1 if expert["part"] == "up" else 0
+        side = sides - 1 if expert["part"] == "up" else 0
         rows = slice(side, None, sides) if interleaved else slice(side * outputs, (side + 1) * outputs)
         columns = slice(index, None, self._experts)
         return _Update(

@@ -180,16 +180,20 @@ def _packed_updates(lora_a: Tensor, lora_b: Tensor) -> Tensor:
 
 @dataclass(frozen=True)
 class Expert:
-    """A gated MLP: down(activation(gate(x), up(x)))."""
+    """An MLP: down(activation(gate(x), up(x))). With no gate, up(x) takes its place."""
 
-    gate: Matrix
+    gate: Matrix | None
     up: Matrix
     down: Matrix
     activation: Activation = SWIGLU
 
     @property
+    def matrices(self) -> tuple[Matrix, ...]:
+        return (self.gate, self.up, self.down) if self.gate else (self.up, self.down)
+
+    @property
     def layout(self) -> ExpertLayout:
-        lora_shapes = [matrix.lora_a.shape[:2] for matrix in (self.gate, self.up, self.down) if matrix.lora_a]
+        lora_shapes = [matrix.lora_a.shape[:2] for matrix in self.matrices if matrix.lora_a]
         adapters, rank = max(lora_shapes, default=(0, 0))
         return ExpertLayout(
             hidden=self.up.stored.inputs,
@@ -200,23 +204,27 @@ class Expert:
             activation=self.activation,
             adapters=adapters,
             rank=rank,
-            gate_format=None if self.gate.kept == self.up.kept else self.gate.kept,
+            gate_format=self.gate.kept if self.gate and self.gate.kept != self.up.kept else None,
+            gated=self.gate is not None,
         )
 
     def quantized(self, form: Format | None) -> "Expert":
-        return Expert(self.gate.quantized(form), self.up.quantized(form), self.down.quantized(form), self.activation)
+        gate = self.gate.quantized(form) if self.gate else None
+        return Expert(gate, self.up.quantized(form), self.down.quantized(form), self.activation)
 
     def pack(self, target: np.ndarray) -> None:
         """Into layout.nbytes of zeroed memory, or over another expert of this layout."""
         layout = self.layout
         down_order = self.down.order.tensor().numpy() if self.down.order else None
-        gate = self.gate if down_order is None else self.gate.selected(down_order)
         up = self.up if down_order is None else self.up.selected(down_order)
-        gate.pack(layout.gate, target, panel_stride=layout.pair_bytes)
-        up.pack(layout.up, target[layout.gate.panel_bytes :], panel_stride=layout.pair_bytes)
+        gate = up
+        if self.gate:
+            gate = self.gate if down_order is None else self.gate.selected(down_order)
+            gate.pack(layout.gate, target, panel_stride=layout.pair_bytes)
+            gate.pack_order(target[layout.order_offset :])
+        up.pack(layout.up, target[layout.gate_panel_bytes :], panel_stride=layout.pair_bytes)
+        up.pack_order(target[layout.up_order_offset :])
         self.down.pack(layout.down, target[layout.down_offset :])
-        gate.pack_order(target[layout.order_offset :])
-        up.pack_order(target[layout.order_offset + layout.gate.order_bytes :])
 
         updates = target[layout.updates_offset :].view(np.int16).reshape(layout.adapters, 3, layout.update_bytes // 2)
         for index, matrix in enumerate((gate, up, self.down)):
@@ -229,7 +237,7 @@ class Expert:
 
 def uniform(experts: Sequence[Expert], layer: int) -> tuple[Expert, ...]:
     """Refuse a layer whose experts would not all have one layout."""
-    formats = {(expert.gate.kept, expert.up.kept, expert.down.kept) for expert in experts}
+    formats = {((expert.gate or expert.up).kept, expert.up.kept, expert.down.kept) for expert in experts}
     if len(formats) > 1:
         raise CheckpointError(
             f"The experts of layer {layer} mix formats. Use a checkpoint in which they all have the same."

@@ -107,4 +107,5 @@ def slice_expert(expert: Expert, rank: int, ranks: int) -> Expert:
         order = expert.down.order
         return matrix.selected(order.rows(first, count)) if order else matrix.rows(first, count)
 
-    return replace(expert, gate=rows(expert.gate), up=rows(expert.up), down=columns(expert.down, first, count))
+    gate = rows(expert.gate) if expert.gate else None
+    return replace(expert, gate=gate, up=rows(expert.up), down=columns(expert.down, first, count))

@@ -3,7 +3,7 @@
 from typing import NamedTuple
 
 from cpu_kernels.layout import Format
-from hybrid_moe.checkpoint.inventory import Inventory
+from hybrid_moe.checkpoint.inventory import Inventory, MlpNames
 from hybrid_moe.checkpoint.matrix import Expert, Matrix
 from hybrid_moe.checkpoint.shards import derived
 from hybrid_moe.checkpoint.slicing import slice_expert
@@ -58,10 +58,10 @@ class WeightReader:
         self.token_input_width += width
         return slice(self.token_input_width - width, self.token_input_width)
 
-    def mlp(self, module: str, intermediate: int, names: tuple[str, str, str] = MLP_NAMES) -> Expert:
-        """This rank's slice of a dense gated MLP."""
+    def mlp(self, module: str, intermediate: int, names: MlpNames = MLP_NAMES) -> Expert:
+        """This rank's slice of a dense MLP."""
         mlp = self.inventory.mlp(module, names, self.hidden, intermediate).quantized(self.formats.dense)
-        self.dense += [mlp.gate, mlp.up, mlp.down]
+        self.dense += mlp.matrices
         return slice_expert(mlp, self.rank_info.rank, self.rank_info.ranks) if self.rank_info.ranks > 1 else mlp
 
     def norm(self, module: str, width: int | None = None, epsilon: float | None = None) -> NormWeights:

@@ -142,7 +142,7 @@ class Conversion:
 
         weights = model.model_weights
         routed = [expert for layer in weights.experts.values() for expert in layer]
-        expert_matrices = [matrix for expert in routed for matrix in (expert.gate, expert.up, expert.down)]
+        expert_matrices = [matrix for expert in routed for matrix in expert.matrices]
         if any(matrix.bias for matrix in expert_matrices):
             raise CheckpointError("Experts with biases are not converted. Use --quantize at each load instead.")
         self._expert_format = expert_matrices[0].kept

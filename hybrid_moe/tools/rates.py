@@ -24,7 +24,7 @@ _GPU_MATMUL_EFFICIENCY = 0.55  # of our grouped matmuls on quantized weights, ag
 
 
 def expert_parameters(layout: ExpertLayout) -> int:
-    return 3 * layout.hidden * layout.intermediate
+    return (layout.sides + 1) * layout.hidden * layout.intermediate
 
 
 def _median_seconds(call: Callable[[], object]) -> float:

@@ -7,7 +7,7 @@ from cpu_kernels.layout import Format, Layout
 from cpu_kernels.pool import Pool
 from hybrid_moe.backends.reference import routed_experts
 from tests.cpu_kernels.matmul_cases import expert_tolerance, linear_tolerance, run_experts, run_linear
-from tests.weights import FORMATS, fitting, random_batch, random_experts, random_matrix, row_error
+from tests.weights import FORMATS, GATELESS_FORMATS, fitting, random_batch, random_experts, random_matrix, row_error
 
 
 @pytest.mark.parametrize("form", FORMATS, ids=str)
@@ -43,6 +43,18 @@ def test_experts_match_the_reference(pool, form, hidden, intermediate):
     for tokens in [1, 5, 40, 700]:  # vector rows only, both kinds at once, several units an expert
         x, ids, weights = random_batch(rng, tokens, hidden, 6, top_k=3)
         ids[::3, 0] = -1
+        expected = routed_experts(x.double(), ids, weights, lambda e: [m[e] for m in matrices])
+        error = row_error(run_experts(pool, layout, packed, x, ids, weights), expected)
+        assert error < expert_tolerance(pool, layout, tokens), tokens
+
+
+@pytest.mark.parametrize("form", GATELESS_FORMATS, ids=str)
+def test_experts_without_a_gate_hold_two_matrices_and_match_the_reference(pool, form):
+    rng = torch.Generator().manual_seed(0)
+    layout, packed, matrices = random_experts(rng, 4, 256, 200, form, biased=True, gated=False)
+    assert layout.nbytes == layout.up.nbytes + layout.down.nbytes
+    for tokens in [1, 5, 300]:
+        x, ids, weights = random_batch(rng, tokens, 256, 4, top_k=2)
         expected = routed_experts(x.double(), ids, weights, lambda e: [m[e] for m in matrices])
         error = row_error(run_experts(pool, layout, packed, x, ids, weights), expected)
         assert error < expert_tolerance(pool, layout, tokens), tokens

@@ -10,7 +10,16 @@ from gpu_kernels import handoff, matmul, plain_matvec, routing
 from gpu_kernels.target import target
 from hybrid_moe.backends.reference import routed_experts
 from hybrid_moe.checkpoint.activations import named_activation
-from tests.weights import FORMATS, FORMULAS, fitting, random_batch, random_experts, random_matrix, row_error
+from tests.weights import (
+    FORMATS,
+    FORMULAS,
+    GATELESS_FORMATS,
+    fitting,
+    random_batch,
+    random_experts,
+    random_matrix,
+    row_error,
+)
 
 ROUNDING = [
     Format("int8", activations="int8"),
@@ -114,6 +123,18 @@ def test_experts_match_the_reference_and_skip_what_is_not_there(device, dtype, f
     out, results = run_experts(layout, matmul.Slots(slots, table, 4), x, ids, weights)
     assert row_error(out, expected) < 0.012
     assert results[(ids.flatten() == 2) | (ids.flatten() < 0)].isnan().all()
+
+
+@pytest.mark.parametrize("form", GATELESS_FORMATS, ids=str)
+@pytest.mark.parametrize("tokens", [1, 20])
+def test_experts_without_a_gate_match_the_reference(device, dtype, form, tokens):
+    rng = torch.Generator().manual_seed(tokens)
+    layout, packed, matrices = random_experts(rng, 3, 128, 40, form, biased=True, gated=False)
+    x, ids, weights = random_batch(rng, tokens, 128, 3, top_k=2)
+    expected = routed_experts(x.to(dtype).double(), ids, weights, lambda e: [m[e] for m in matrices])
+    slots = matmul.Slots(torch.from_numpy(packed).to(device), torch.arange(3).int().to(device), 3)
+    out, _ = run_experts(layout, slots, x.to(device, dtype), ids.to(device), weights.to(device))
+    assert row_error(out, expected) < 0.012
 
 
 @pytest.mark.parametrize(("outputs", "inputs", "biased"), [(1, 7, True), (10, 2880, False), (7, 8452, True)])

@@ -12,6 +12,7 @@ import hybrid_moe
 from hybrid_moe import CheckpointError, ConfigError
 from tests.checkpoints import edit_json, error, random_ids, reference_logits
 from tests.engine.scripting import scripted
+from tests.models.test_recent_families import ALL_EXPERTS, build
 
 GPU = torch.cuda.is_available()
 
@@ -78,6 +79,21 @@ def test_one_batch_mixes_adapters_and_the_cache_keeps_them_apart(tiny, adapters,
         expected = adapters[1][request.adapter](ids).logits[0, length - 4 :]
         assert ((torch.cat(rows) - expected).norm(dim=1) / expected.norm(dim=1)).median() < tolerance
     assert [request.reused for request, _ in runs] == [0, 0, 0, 0, length - 4]
+
+
+@pytest.mark.parametrize(
+    ("settings", "fused"), [({"device": "cpu"}, True), ({"moe_backend": "triton", "num_gpu_experts": 3}, False)]
+)
+def test_an_adapter_changes_experts_that_have_no_gate(tmp_path, settings, fused):
+    pytest.importorskip(settings.get("moe_backend", "torch"))
+    base = build("nemotron_h", hybrid_override_pattern="*E", **ALL_EXPERTS)
+    base.save_pretrained(tmp_path)
+    merged = write_adapter(tmp_path / "a", base, 3, "experts", fused)
+    edit_json(tmp_path / "a/adapter_config.json", target_parameters=["experts.up_proj", "experts.down_proj"] * fused)
+    model = hybrid_moe.load(tmp_path, lora={"a": tmp_path / "a"}, **settings)
+    ids = random_ids(40 if GPU else 4)
+    expected = merged(ids).logits
+    assert error(model(ids, adapter="a"), expected) < 0.04 < error(model(ids), expected)
 
 
 def test_an_adapter_runs_over_quantized_weights_and_is_chosen_by_name(tiny, adapters):

@@ -24,8 +24,7 @@ from hybrid_moe.models.parts.rope import Rope
 from hybrid_moe.models.reader import WeightReader
 from hybrid_moe.models.spec import DecoderSpec, UnsupportedError
 
-# An MLP is down(relu(up x)²). As a gated one, it has the same matrix as gate and as up.
-_PROJECTIONS = "up_proj", "up_proj", "down_proj"
+_PROJECTIONS = None, "up_proj", "down_proj"  # an MLP is down(relu(up x)²)
 _NAMES = MoeNames(
     "mixer", correction="gate.e_score_correction_bias", projections=_PROJECTIONS, shared_projections=_PROJECTIONS
 )

@@ -19,7 +19,7 @@ _KNOWN_OPERATIONS = {"Concatenate", "MergeModulelist", "Transpose", "Interleave"
 
 def _one_by_one(inventory: Inventory, block: Block, first: re.Match[str]) -> list[Expert]:
     gate, up, down = next((names for names in _PART_NAMES if first["part"] in names), _PART_NAMES[0])
-    names = gate if block.gated else up, up, down
+    names = gate if block.gated else None, up, down
     prefix = first["prefix"]
     return [
         inventory.mlp(f"{prefix}.{index}", names, block.hidden, block.intermediate) for index in range(block.experts)
@@ -52,7 +52,7 @@ def take_experts(inventory: Inventory, targets: dict[str, Target], block: Block,
     parent = _AFTER_PARENT.split(downs[0])[0]
     if len(inputs) == 2 or not block.gated:  # sorted, so gate comes before up
         up = Stack(inputs[-1], block.experts, block.intermediate, block.hidden, block.transposed)
-        return inventory.stacked(parent, inputs[0], up, downs[0])
+        return inventory.stacked(parent, inputs[0] if block.gated else None, up, downs[0])
     fusion = Fusion(
         gate_up=inputs[0].removeprefix(f"{parent}."),
         down=downs[0].removeprefix(f"{parent}."),

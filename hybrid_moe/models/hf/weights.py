@@ -2,7 +2,6 @@
 
 import functools
 import inspect
-import logging
 import re
 from collections.abc import Callable
 from dataclasses import replace
@@ -25,8 +24,6 @@ from hybrid_moe.models.hf.skeleton import Block, Skeleton
 from hybrid_moe.models.spec import ModelSpec
 from hybrid_moe.models.weights import ModelWeights
 from hybrid_moe.placement.budget import MemoryNeeds
-
-log = logging.getLogger(__name__)
 
 _PLAIN_TYPES = [*FLOATS, "int32", "int64"]
 _NO_KV_CACHE = re.compile("linear|mamba|conv|moe|mlp")  # kinds of layer
@@ -81,8 +78,6 @@ class HfWeights(ModelWeights):
             context_limit=getattr(skeleton.config, "max_position_embeddings", None) or 1 << 20,
             dense_layers=frozenset(range(depth)) - skeleton.blocks.keys(),
         )
-        if not first_block.gated:
-            log.warning("This family's experts have no gate. Their one input matrix is held twice, as gate and as up")
         self.experts = {index: self._take_experts(index, block) for index, block in skeleton.blocks.items()}
         self.router = self._find_router(first_block)
 

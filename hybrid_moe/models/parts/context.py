@@ -73,7 +73,7 @@ class LoadContext:
         return entry.tensor().to(self.backend.device, torch.float32)
 
     def dense_expert(self, expert: Expert) -> LayerExperts:
-        """Load a gated MLP as a layer of one expert, on the device of the dense weights."""
+        """Load an MLP as a layer of one expert, on the device of the dense weights."""
         on_gpu = () if self.backend.pool.caller_works else (0,)
         with self._lock:  # the first of a layout compiles its kernels
             layer = self.backend.store.fixed([expert], on_gpu)

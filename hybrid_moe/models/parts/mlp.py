@@ -1,4 +1,4 @@
-"""A gated MLP that every token passes: a dense layer's, or a shared expert."""
+"""An MLP that every token passes: a dense layer's, or a shared expert."""
 
 from dataclasses import dataclass, replace
 
@@ -10,6 +10,7 @@ from cpu_kernels.routing import Routing
 from cpu_kernels.scratch import MAX_INPUTS
 from hybrid_moe.backends.base import Backend, Route
 from hybrid_moe.backends.batch import Batch
+from hybrid_moe.checkpoint.inventory import MlpNames
 from hybrid_moe.checkpoint.matrix import uniform
 from hybrid_moe.models.parts.base import PartWeights
 from hybrid_moe.models.parts.context import LoadContext
@@ -62,7 +63,7 @@ class DenseMlpWeights(PartWeights[DenseMlp]):
         intermediate: int,
         activation: Activation = SWIGLU,
         gate: str | None = None,
-        names: tuple[str, str, str] = MLP_NAMES,
+        names: MlpNames = MLP_NAMES,
     ) -> None:
         check_size("the size of an MLP", intermediate, MAX_INPUTS)
         (self._expert,) = uniform([replace(reader.mlp(module, intermediate, names), activation=activation)], index)

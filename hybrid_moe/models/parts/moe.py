@@ -10,7 +10,7 @@ from cpu_kernels.routing import Routing
 from cpu_kernels.scratch import MAX_INPUTS
 from hybrid_moe.backends.base import Backend, Finish, Linear, Route
 from hybrid_moe.backends.batch import Batch
-from hybrid_moe.checkpoint.inventory import Fusion
+from hybrid_moe.checkpoint.inventory import Fusion, MlpNames
 from hybrid_moe.checkpoint.matrix import Expert, Projection, uniform
 from hybrid_moe.config import MAX_BATCH, MAX_EXPERTS
 from hybrid_moe.errors import CheckpointError
@@ -28,10 +28,10 @@ class MoeNames(NamedTuple):
     module: str = "mlp"  # empty if they are directly under the layer
     router: str = "gate"
     correction: str | None = None  # a bias on the router's scores, for the choice alone
-    projections: tuple[str, str, str] = MLP_NAMES  # of experts that are stored one by one
+    projections: MlpNames = MLP_NAMES  # of experts that are stored one by one
     fusion: Fusion = Fusion()  # of experts that are stored in two tensors
     shared: str = "shared_experts"
-    shared_projections: tuple[str, str, str] = MLP_NAMES
+    shared_projections: MlpNames = MLP_NAMES
     shared_gate: str | None = None
     expert_scales: str | None = None  # a factor on each expert's output
     picks_by_token: str | None = None  # a table [vocabulary, top_k] that picks in the router's place
