@@ -17,6 +17,7 @@ from hybrid_moe.errors import HybridMoeError
 
 _BLOCK = 256
 _HEAD_BLOCKS = 48  # that are searched for the nucleus, before the whole vocabulary is
+_SCANNED_BLOCKS = 32  # at a time, to tell whether a token is in the nucleus
 _MAX_SORTED_TOKENS = 512
 _LEAST_TEMPERATURE = 1e-9
 
@@ -110,6 +111,15 @@ def _draw(weights: np.ndarray, fraction: float) -> int:
     return block * _BLOCK + _locate(weights[block * _BLOCK : (block + 1) * _BLOCK], fraction)[0]
 
 
+class _Blocks(NamedTuple):
+    """One token's logits, with weights in proportion to the probabilities."""
+
+    scores: np.ndarray
+    peaks: np.ndarray
+    masses: np.ndarray  # each block's weight
+    top: float  # the highest score, whose weight is 1
+
+
 class Sampler:
     """Temperature, top-k, top-p and min-p, in the order of transformers. Each token takes one random number."""
 
@@ -139,22 +149,23 @@ class Sampler:
             return self._draw_candidate(tokens, weights, weights.sum(), fraction)
         if 0 < self.top_k < len(scores):
             least = np.partition(scores, -self.top_k)[-self.top_k]
-            return self._draw_by_rejection(self._weights(scores, top) * (scores >= least), fraction)
+            weights = self._weights(scores, top) * (scores >= least)
+            return self._redraw_until_kept(weights, _draw(weights, fraction), fraction)
 
-        all_weights = None
         if logits.masses is not None and logits.temperature == self.temperature:
             masses = logits.masses.numpy()[0] * self._weights(peaks, top)
         else:
-            all_weights = self._weights(scores, top)
-            masses = _by_block(np.add, all_weights)
+            masses = _by_block(np.add, self._weights(scores, top))
+        blocks = _Blocks(scores, peaks, masses, top)
         if self.top_p == 1 and self.min_p == 0:
-            block, fraction = _locate(masses, fraction)
-            weights = self._weights(scores[block * _BLOCK : (block + 1) * _BLOCK], top)
-            return block * _BLOCK + _locate(weights, fraction)[0]
-        token = self._draw_from_head(scores, peaks, masses.sum(), fraction)
+            return self._draw_unfiltered(blocks, fraction)
+        token = self._draw_from_head(blocks, fraction)
         if token is not None:
             return token
-        return self._draw_by_rejection(self._weights(scores, top) if all_weights is None else all_weights, fraction)
+        token = self._draw_unfiltered(blocks, fraction)
+        if self._is_kept(blocks, token):
+            return token
+        return self._redraw_until_kept(self._weights(scores, top), token, fraction)
 
     def _weights(self, scores: np.ndarray, top: float) -> np.ndarray:
         """In proportion to the probabilities: the likeliest token's is 1."""
@@ -171,28 +182,55 @@ class Sampler:
             weights = weights[nucleus]
         return int(tokens[_locate(weights * (weights >= self.min_p), fraction)[0]])
 
-    def _draw_from_head(self, scores: np.ndarray, peaks: np.ndarray, total: float, fraction: float) -> int | None:
+    def _draw_unfiltered(self, blocks: _Blocks, fraction: float) -> int:
+        block, fraction = _locate(blocks.masses, fraction)
+        weights = self._weights(blocks.scores[block * _BLOCK : (block + 1) * _BLOCK], blocks.top)
+        return block * _BLOCK + _locate(weights, fraction)[0]
+
+    def _draw_from_head(self, blocks: _Blocks, fraction: float) -> int | None:
         """None unless the best blocks hold all tokens that the filters keep, as they mostly do."""
-        blocks = _highest(peaks, _HEAD_BLOCKS)
-        tokens = _tokens_of(blocks, len(scores))
-        top = peaks.max()
-        floor = peaks[blocks].min(keepdims=True)  # no token of another block is higher
+        scores, peaks, masses, top = blocks
+        total = masses.sum()
+        best = _highest(peaks, _HEAD_BLOCKS)
+        floor = peaks[best].min(keepdims=True)  # no token of another block is higher
+        min_p_drops_others = self._weights(floor, top)[0] < self.min_p
+        if masses[best].sum() < self.top_p * total and not min_p_drops_others:
+            return None
+        tokens = _tokens_of(best, len(scores))
         tokens = tokens[scores[tokens] >= floor]
         weights = self._weights(scores[tokens], top)
-        covered = weights.sum() >= self.top_p * total or self._weights(floor, top)[0] < self.min_p
+        covered = weights.sum() >= self.top_p * total or min_p_drops_others
         if not covered or len(tokens) > _MAX_SORTED_TOKENS:
             return None
         return self._draw_candidate(tokens, weights, total, fraction)
 
-    def _draw_by_rejection(self, weights: np.ndarray, fraction: float) -> int:
-        """For a flat distribution, with no sort: a draw outside the nucleus rules out itself and all less likely."""
+    def _is_kept(self, blocks: _Blocks, token: int) -> bool:
+        """By the filters. It reads scores only until the tokens that are no likelier outweigh what top-p drops."""
+        scores, peaks, masses, top = blocks
+        weight = self._weights(scores[token : token + 1], top)[0]
+        if weight < self.min_p:
+            return False
+        dropped_weight = (1 - self.top_p) * masses.sum()
+        no_likelier = masses * (peaks <= scores[token])  # by block, and at least
+        for first in range(0, len(peaks), _SCANNED_BLOCKS):
+            if no_likelier.sum() >= dropped_weight:
+                return True
+            end = first + _SCANNED_BLOCKS
+            weights = self._weights(scores[first * _BLOCK : end * _BLOCK], top)
+            weights *= weights <= weight
+            no_likelier[first:end] = _by_block(np.add, weights)
+        return False
+
+    def _redraw_until_kept(self, weights: np.ndarray, token: int, fraction: float) -> int:
+        """`token` was drawn from all `weights`. With no sort: one outside the nucleus rules out all less likely too."""
+        retries = np.random.default_rng(int(fraction * 2**53))
         nucleus_weight = self.top_p * weights.sum()
         if self.min_p:
             weights *= weights >= self.min_p
-        token = _draw(weights, fraction)
+            if not weights[token]:
+                token = _draw(weights, retries.random())
         if self.top_p == 1:
             return token
-        retries = np.random.default_rng(int(fraction * 2**53))
         while True:
             weights *= weights > weights[token]
             likelier_weight = weights.sum()
@@ -201,14 +239,21 @@ class Sampler:
             token = _draw(weights, retries.random())
 
 
-def _with_new_summaries(logits: Logits, changed: np.ndarray) -> Logits:
-    """After the scores of these tokens have changed. Only their blocks are read again."""
+def _with_new_summaries(logits: Logits, changed: np.ndarray, old_scores: np.ndarray) -> Logits:
+    """After the scores of these tokens have changed. Only blocks whose peak may have moved are read again."""
     if logits.peaks is None or logits.masses is None:
         return Logits(logits.scores)
     scores = logits.scores.numpy()[0]
     peaks = logits.peaks.numpy().copy()
     masses = logits.masses.numpy().copy()
-    blocks = np.flatnonzero(np.bincount(changed // _BLOCK))
+    temperature = np.float32(logits.temperature)
+
+    their_blocks = changed // _BLOCK
+    below_peak = np.stack([scores[changed], old_scores]) - peaks[0, their_blocks]
+    new_weights, old_weights = np.exp(np.minimum(below_peak, 0) / temperature)
+    masses[0] += np.bincount(their_blocks, new_weights - old_weights, masses.shape[1])
+
+    blocks = np.flatnonzero(np.bincount(their_blocks[~(below_peak < 0).all(0)]))
     if len(blocks):
         values = np.full(len(blocks) * _BLOCK, -np.inf, np.float32)
         tokens = _tokens_of(blocks, len(scores))
@@ -216,7 +261,7 @@ def _with_new_summaries(logits: Logits, changed: np.ndarray) -> Logits:
         by_block = values.reshape(len(blocks), _BLOCK)
         new_peaks = by_block.max(1, keepdims=True)
         peaks[0, blocks] = new_peaks[:, 0]
-        masses[0, blocks] = np.exp((by_block - new_peaks) / np.float32(logits.temperature)).sum(1)
+        masses[0, blocks] = np.exp((by_block - new_peaks) / temperature).sum(1)
     return Logits(logits.scores, torch.from_numpy(peaks), torch.from_numpy(masses), logits.temperature)
 
 
@@ -258,7 +303,7 @@ class Penalized:
         # In place and for a moment, since a copy of a whole vocabulary costs more than all the rest.
         scores[changed] = np.where(self._seen[changed], raw_scores * factors, raw_scores) + self._offsets[changed]
         try:
-            token = self._sample(_with_new_summaries(logits, changed))
+            token = self._sample(_with_new_summaries(logits, changed, raw_scores))
         finally:
             scores[changed] = raw_scores
         if not self._seen[token] and not self._offsets[token]:
