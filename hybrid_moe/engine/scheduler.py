@@ -72,22 +72,21 @@ class Scheduler:
             return
 
         self._in_flight = chunks
+        start = time.perf_counter()
         try:
             if decoding and self.speculator:
                 chunks = chunks | self._chunks_with_drafts(self.speculator, chunks)
-            start = time.perf_counter()
             logits = self._launch_step(chunks) if decoding else self._prefill(chunks)
         except Exception as error:
             return self._fail_pass(error)
         self._flush()  # hands out the last step's tokens while the GPU works
         self._wait()
-        seconds = time.perf_counter() - start
 
         self._consistent = False
         kept = [self._advance(request, chunks[request], rows) for request, rows in zip(chunks, logits, strict=True)]
         self._in_flight = {}
         self._consistent = True
-        self._learn_from_pass(chunks, kept, decoding, seconds)
+        self._learn_from_pass(chunks, kept, decoding, time.perf_counter() - start)
 
     def complete(self, requests: Iterable[Request]) -> None:
         """Run until all have ended. After an exception, such as Ctrl-C, none is left."""

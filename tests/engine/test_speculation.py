@@ -160,3 +160,17 @@ def test_no_clock_chooses_the_passes_where_that_could_change_a_repeat(tiny):
         for placement in ("static", "adaptive")
     )
     assert type(static.costs) is EstimatedCosts and type(adaptive.costs) is MeasuredCosts
+
+
+def test_weighing_drafts_in_vain_takes_a_small_share_of_the_time(tiny):
+    """On a simulated clock, for a model so small that the weighing takes a fifth of a step."""
+    costs = MeasuredCosts(start(tiny[0], **EXACT).runner)
+    step_seconds = 500e-6
+    weighings = 0
+    for _ in range(5000):
+        wasted = 0 if costs.wants_plain_step(1) else step_seconds / 5
+        if wasted:
+            costs.note_wasted(wasted)
+            weighings += 1
+        costs.note_step(1, 1, step_seconds + wasted)
+    assert 0.015 < weighings / 5 / 5000 < 0.025

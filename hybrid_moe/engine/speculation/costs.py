@@ -20,6 +20,9 @@ _DOUBT = 0.5  # of a plain step, taken off fewer samples: a step may have missed
 # After so many rows in steps with drafts, a plain step is timed again: the context grows, and the expert cache warms.
 _BASELINE_ROWS = 8, 16, 32, 64, 128  # while drafts go on without a break, in turn
 _EXPIRY_STEPS = 512  # so that a size that was slow for a passing reason is tried again
+_LEAST_SECONDS = 1e-6
+_WASTED_SHARE = 0.02  # of the time, which may go to weighing drafts that are then not checked
+_MOST_WASTED_SECONDS = 0.005  # in a row
 
 
 class EstimatedCosts:
@@ -52,6 +55,9 @@ class EstimatedCosts:
     def note_head_pass(self, sequences: int, seconds: float) -> None:
         pass
 
+    def note_wasted(self, seconds: float) -> None:
+        """Drafts were weighed for so long, and none was worth checking."""
+
 
 @dataclass
 class _Timing:
@@ -66,7 +72,7 @@ class _Timing:
 
 
 class MeasuredCosts(EstimatedCosts):
-    """Times every step. A size that has not run lately is scaled from the nearest that has."""
+    """Times every step, drafting included. A size that has not run lately is scaled from the nearest that has."""
 
     def __init__(self, runner: Runner) -> None:
         super().__init__(runner)
@@ -74,6 +80,8 @@ class MeasuredCosts(EstimatedCosts):
         self._answers: dict[tuple[int, int], float] = {}
         self._rows_since_plain = 0
         self._baselines = 0  # that were asked for, since drafts last paused
+        self._waste_allowance = _MOST_WASTED_SECONDS
+        self._counted_seconds = 0.0  # of the current step: its head passes, or all its drafting if that was wasted
         self._plain_seconds: dict[int, _Timing] = collections.defaultdict(_Timing)  # by sequences
         self._head_seconds: dict[int, _Timing] = collections.defaultdict(_Timing)
         self._ratios: dict[int, dict[int, _Timing]] = collections.defaultdict(dict)  # by sequences, and then by rows
@@ -106,12 +114,17 @@ class MeasuredCosts(EstimatedCosts):
         return head.typical / self._plain_seconds[sequences].typical
 
     def wants_plain_step(self, sequences: int) -> bool:
+        if self._waste_allowance < 0:
+            return True
         return len(self._plain_seconds[sequences].samples) < _LEAST_SAMPLES or self._baseline_is_due()
 
     def _baseline_is_due(self) -> bool:
         return self._rows_since_plain >= _BASELINE_ROWS[min(self._baselines, len(_BASELINE_ROWS) - 1)]
 
     def note_step(self, sequences: int, rows: int, seconds: float) -> None:
+        seconds = max(seconds - self._counted_seconds, _LEAST_SECONDS)  # a step that failed has left its count
+        self._counted_seconds = 0
+        self._waste_allowance = min(self._waste_allowance + _WASTED_SHARE * seconds, _MOST_WASTED_SECONDS)
         self._steps += 1
         if self._steps % _EXPIRY_STEPS == 0:
             self._forget_old_ratios()
@@ -139,6 +152,11 @@ class MeasuredCosts(EstimatedCosts):
 
     def note_head_pass(self, sequences: int, seconds: float) -> None:
         self._head_seconds[sequences].add(seconds, self._steps)
+        self._counted_seconds += seconds
+
+    def note_wasted(self, seconds: float) -> None:
+        self._counted_seconds = seconds
+        self._waste_allowance -= min(seconds, _MOST_WASTED_SECONDS)  # a longer one has recorded a graph
 
 
 def step_costs(runner: Runner) -> EstimatedCosts:

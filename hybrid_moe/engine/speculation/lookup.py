@@ -10,6 +10,7 @@ from hybrid_moe.engine.speculation.acceptance import AcceptanceRates, Draft
 _PRIORS: dict[float, float] = {1: 0.1, 2: 0.25, 3: 0.35, 4: 0.45, 6: 0.6, 8: 0.75, 16: 0.88, 32: 0.95}
 _LONGEST_MATCH = 32
 _TRUSTED_MATCH = 8  # a match this long is followed until it fails, with no search for a longer one
+_MOST_SCORED = 16  # new tokens, as many as a step can give. Each may cost a search
 
 
 class PromptLookup:
@@ -27,6 +28,11 @@ class PromptLookup:
 
     def catch_up(self, tokens: Sequence[int]) -> None:
         """`tokens` is the whole sequence."""
+        first_scored = len(tokens) - _MOST_SCORED
+        if first_scored > self._length:
+            self._history[self._length : first_scored] = tokens[self._length : first_scored]
+            self._length = first_scored
+            self._matched = 0
         for token in tokens[self._length :]:
             right = bool(self._matched and self._history[self._source] == token)
             if self._matched:

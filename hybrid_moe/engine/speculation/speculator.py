@@ -7,6 +7,7 @@ samples from that too, and so on. Drafts therefore change no distribution, no se
 
 import itertools
 import operator
+import time
 import weakref
 from collections.abc import Callable, Mapping, Sequence
 from typing import NamedTuple
@@ -57,7 +58,16 @@ class Speculator:
             return {}
         if self.costs.wants_plain_step(sequences):
             return {}
-        most = min(self._draft_tokens, self._most_rows - sequences)
+        start = time.perf_counter()
+        drafts = self._worth_checking(self._draft(steps, room))
+        if not drafts:
+            self.costs.note_wasted(time.perf_counter() - start)
+        return drafts
+
+    def _draft(
+        self, steps: Mapping[Request, SequenceChunk], room: Callable[[Request, int], int]
+    ) -> dict[Request, Draft]:
+        most = min(self._draft_tokens, self._most_rows - len(steps))
         limits = {request: min(most, request.limit - request.made - 1) for request in steps}
         drafts = {request: self._look_up(request, limit) for request, limit in limits.items()}
         if self._head:
@@ -65,7 +75,7 @@ class Speculator:
             for request, draft in self._ask_head(self._head, steps, limits, drafts).items():
                 if draft.chances[0] > max(drafts[request].chances[:1], default=0):
                     drafts[request] = Draft(draft.tokens[: limits[request]], draft.chances[: limits[request]])
-        return self._worth_checking(drafts)
+        return drafts
 
     def note_pass(self, chunks: Mapping[Request, SequenceChunk], kept: Sequence[int]) -> None:
         """A pass has ended, and so many tokens of each chunk were kept."""
