@@ -17,6 +17,7 @@ from gpu_kernels.target import await_inputs, chain, target
 
 PAGE = tl.constexpr(64)  # positions in a page
 _MOST_SPLITS = 64  # of one token's pages
+_FEW_ROWS = 32  # a smaller tile, for steps that check a few drafts
 _LOG2_E = tl.constexpr(1.4426950408889634)
 # These are slices of one buffer, at offsets that follow the batch. Triton would compile a kernel for each alignment.
 BATCH_ARGUMENTS = ["positions", "sequences", "page_table", "spans", "table_width"]
@@ -106,8 +107,9 @@ def _store_token(
 def _store_tokens(
     qkv: tl.tensor, cache: tl.tensor, rope: tl.tensor, positions: tl.tensor, sequences: tl.tensor,
     page_table: tl.tensor, table_width: tl.tensor, norm: tl.tensor, epsilon: tl.tensor, HEADS: tl.constexpr,
-    KV_HEADS: tl.constexpr, DIM: tl.constexpr, ROTARY: tl.constexpr,
+    KV_HEADS: tl.constexpr, DIM: tl.constexpr, ROTARY: tl.constexpr, CHAINED: tl.constexpr,
 ) -> None:  # fmt: skip
+    await_inputs(CHAINED)
     token = tl.program_id(0)
     token_qkv = qkv + token.to(tl.int64) * ((HEADS + 2 * KV_HEADS) * DIM)
     position = tl.load(positions + token)
@@ -284,8 +286,8 @@ def attention(
         rows = max(16, triton.next_power_of_2(heads // kv_heads))
     else:
         programs = len(spans) * kv_heads
-        rows = span_rows(dim, device)
-        _store_tokens[(tokens,)](*inputs, table_width, k_norm, epsilon, **shape)
+        rows = _FEW_ROWS if tokens * heads <= _FEW_ROWS * kv_heads else span_rows(dim, device)
+        _store_tokens[(tokens,)](*inputs, table_width, k_norm, epsilon, **shape, **chain(device))
     splits = split_count(programs, device)
     partials = empty_partials(tokens * heads, splits, dim, device) if splits > 1 or spans is None else None
 

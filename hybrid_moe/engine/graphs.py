@@ -249,6 +249,7 @@ class PassGraphs:
         inputs = _views(self._device, self._max_rows)
         vectors = _vectors(inputs.vectors, self._decoder, shape.kind, shape.rows)
         decoding = shape.rows == shape.sequences
+        may_pad = not decoding and shape.rows in self.padded_rows and shape.rows - 1 not in (1, *self.padded_rows)
         batch = Batch(
             positions=inputs.positions[: shape.rows],
             sequences=inputs.sequences[: shape.rows],
@@ -259,7 +260,7 @@ class PassGraphs:
             snapshots=inputs.snapshots[: shape.rows],
             decoding=decoding,
             token_inputs=vectors.token_inputs,
-            padding=inputs.padding[: shape.rows, None] if self.padded_rows and not decoding else None,
+            padding=inputs.padding[: shape.rows, None] if may_pad else None,
         )
         scored = shape.rows if shape.scores_all else shape.sequences
         scored_rows = None if shape.scores_all else inputs.scored_rows[:scored]
