@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 from hybrid_moe.checkpoint.files import Files
 from hybrid_moe.checkpoint.inventory import Inventory
 from hybrid_moe.checkpoint.lora import Adapters
+from hybrid_moe.checkpoint.shards import Entry
 
 
 class EmbeddedText(NamedTuple):
@@ -14,6 +15,14 @@ class EmbeddedText(NamedTuple):
 
     tokenizer: Any
     generation_config: dict[str, Any]
+
+
+class VisionFile(NamedTuple):
+    """A vision tower that is stored apart from its model, as a transformers checkpoint would have it."""
+
+    config: dict[str, Any]  # config.json of the whole model
+    tensors: dict[str, Entry]
+    processor: dict[str, Any]  # the image processor's settings
 
 
 class Source(abc.ABC):
@@ -57,6 +66,10 @@ class Source(abc.ABC):
 
     def embedded_text(self) -> EmbeddedText | None:
         """The tokenizer, if it is inside the weights' own file."""
+        return None
+
+    def vision_file(self) -> VisionFile | None:
+        """The vision tower, if it is not among the inventory's tensors."""
         return None
 
     def download(self) -> None:

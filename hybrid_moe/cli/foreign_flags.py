@@ -7,6 +7,8 @@ _PLACEMENT = "Attention and as many experts as fit go on the GPU by default. --n
 
 _LLAMA_CPP = {
     "-m -hf -hfr --hf-repo -hff --hf-file": "Give the path or the Hub id right after the command, or as --model.",
+    "-mm": "Use --mmproj.",
+    "--no-mmproj": "Use --mmproj none.",
     "-c --ctx-size": "Use --max-context.",
     "-ngl --gpu-layers --n-gpu-layers": f"{_PLACEMENT} --device cpu leaves the GPU unused.",
     "-cmoe --cpu-moe": "Use --num-gpu-experts 0, or leave it out to fill the GPU with experts.",

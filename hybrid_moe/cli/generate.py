@@ -61,7 +61,8 @@ def _picture_part(session: "Session", name: str, data: bytes) -> dict[str, Any]:
     """A conversation would go on with a note in the picture's place, but here the user can mend it."""
     if session.vision is None:
         raise ConfigError(
-            "This model cannot read pictures. Use Qwen3.5 or later, or Gemma 4, in safetensors on one rank."
+            "This model cannot read pictures. Use Qwen3.5 or later, or Gemma 4, on one rank. A GGUF file of these also "
+            "needs --mmproj."
         )
     picture = session.vision.encode(data)
     if isinstance(picture, str):

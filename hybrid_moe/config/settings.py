@@ -39,6 +39,9 @@ class Config:
 
     model: str = _setting("", "a folder, a GGUF file or a Hub id", name_of("a folder or a Hub id"))
     revision: str = _setting("", "a branch, tag or commit of the Hub repository", name_of("a branch, tag or commit"))
+    mmproj: str = _setting(
+        "auto", "a GGUF model's vision tower: a file, none, or auto for the repository's", name_of("a file's path")
+    )
 
     gpu_memory: int | str = _setting("auto", "a budget such as 12GiB, or auto for what is free", byte_size)
     num_gpu_experts: Annotated[int, Interval(ge=0, le=MAX_EXPERTS)] | Literal["auto", "all"] = _setting(

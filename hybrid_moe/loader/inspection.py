@@ -21,7 +21,7 @@ from hybrid_moe.models.families import FAMILIES
 from hybrid_moe.models.family import Family
 from hybrid_moe.models.reader import WeightFormats
 from hybrid_moe.models.spec import UnsupportedError
-from hybrid_moe.models.vision import Encoder, find_encoder
+from hybrid_moe.models.vision import Encoder, encoder_of, find_encoder
 from hybrid_moe.models.weights import ModelWeights
 from hybrid_moe.placement.profile import Profile
 from hybrid_moe.placement.ranks import RankInfo
@@ -62,6 +62,9 @@ class CheckpointInfo:
         """Only our own decoder reads pictures, on one rank."""
         if self.source is None or ranks > 1 or not isinstance(self.model_weights, DecoderWeights):
             return None
+        vision_file = self.source.vision_file()
+        if vision_file:
+            return encoder_of(vision_file)
         return find_encoder(self.raw, self.inventory, self.source.path)
 
     @functools.cached_property
@@ -137,6 +140,17 @@ def _warn_if_quantize_is_ignored(weights: ModelWeights, asked: Format | None) ->
         )
 
 
+def _locate(config: Config) -> Source:
+    """Only one rank reads pictures, so several fetch no vision tower."""
+    names_mmproj = config.mmproj not in ("auto", "none")
+    if names_mmproj and config.ranks > 1:
+        raise ConfigError("Pictures are read on one rank. Leave out mmproj, or tensor_parallel and expert_parallel.")
+    source = locate(config.model, config.revision, config.mmproj if config.ranks == 1 else "none")
+    if names_mmproj and source.vision_file() is None:
+        raise ConfigError("mmproj goes with a GGUF file, and safetensors hold their own vision tower. Leave it out.")
+    return source
+
+
 def inspect_checkpoint(
     config: Config, converting: bool = False, rank_info: RankInfo | None = None, estimate: bool = False
 ) -> CheckpointInfo:
@@ -146,7 +160,7 @@ def inspect_checkpoint(
     """
     if not config.model:
         raise ConfigError("No model was given. Give a checkpoint's folder or Hub id, or set `model` in the config.")
-    source = locate(config.model, config.revision)
+    source = _locate(config)
     raw = with_rope_scaling(source.config(), config.rope_scaling)
     estimated = estimate and not source.has_weights
     adapters: list[Adapters] = []

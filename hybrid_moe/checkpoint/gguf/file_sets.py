@@ -11,6 +11,7 @@ MAX_PARTS = 1024
 _DEFAULT_TAG = "Q4_K_M"  # as in llama.cpp
 _PART = re.compile(r"(?P<stem>.*)-\d{5}-of-(?P<count>\d{5})(?P<suffix>\.gguf)", re.IGNORECASE)
 _NO_MODEL = re.compile(r"mmproj|imatrix|^mtp-", re.IGNORECASE)
+_MMPROJ_TAGS = ("BF16", "F16", "F32", "Q8_0")  # best first: towers are trained in bfloat16
 _LISTED = 40
 
 
@@ -46,6 +47,14 @@ def _with_tag(stems: Iterable[str], tag: str) -> list[str]:
         if matching:
             return matching
     return []
+
+
+def choose_mmproj(names: Iterable[str]) -> str | None:
+    """The vision tower among a repository's files, if it has one."""
+    towers = (name for name in names if is_gguf(name) and "mmproj" in PurePosixPath(name).name.lower())
+    by_stem = {_stem(name): name for name in sorted(towers)}
+    preferred = [stem for tag in _MMPROJ_TAGS for stem in _with_tag(list(by_stem), tag)]
+    return next((by_stem[stem] for stem in (*preferred, *by_stem)), None)
 
 
 def choose_file(names: Iterable[str], tag: str, origin: str) -> str:

@@ -1,30 +1,37 @@
 """A checkpoint that is one GGUF file, or a split set of them."""
 
 import functools
+import logging
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 from typing import Any
 
-from hybrid_moe.checkpoint.base import EmbeddedText, Source
+from hybrid_moe.checkpoint.base import EmbeddedText, Source, VisionFile
 from hybrid_moe.checkpoint.files import Files
 from hybrid_moe.checkpoint.gguf.config import read_config
-from hybrid_moe.checkpoint.gguf.file_sets import parts_of
+from hybrid_moe.checkpoint.gguf.file_sets import choose_mmproj, parts_of
 from hybrid_moe.checkpoint.gguf.header import Header, read_header
 from hybrid_moe.checkpoint.gguf.inventory import GgufInventory
+from hybrid_moe.checkpoint.gguf.mmproj import read_mmproj, takes_mmproj
 from hybrid_moe.checkpoint.gguf.names import published_tensors
 from hybrid_moe.checkpoint.gguf.tokenizer import read_text
 from hybrid_moe.checkpoint.inventory import Inventory
 from hybrid_moe.checkpoint.lora import Adapters
 from hybrid_moe.checkpoint.model_config import check_values
+from hybrid_moe.checkpoint.shards import view_file
 from hybrid_moe.errors import CheckpointError, quoted
+
+log = logging.getLogger(__name__)
 
 _HEADER_THREADS = 8
 
 
 class GgufSource(Source):
-    """`name` is that of any file of the set."""
+    """`name` is that of any file of the set. `mmproj` is a path, `none`, or `auto` for the one among `files`."""
 
-    def __init__(self, files: Files, name: str) -> None:
+    def __init__(self, files: Files, name: str, mmproj: str = "none") -> None:
         super().__init__(files)
+        self._mmproj = mmproj
         self._parts = parts_of(name)
 
     @property
@@ -65,3 +72,36 @@ class GgufSource(Source):
 
     def embedded_text(self) -> EmbeddedText | None:
         return read_text(self._header.metadata)
+
+    @property
+    def _seeks_mmproj(self) -> bool:
+        return self._mmproj == "auto" and takes_mmproj(self._header)
+
+    @functools.cached_property
+    def _found_mmproj(self) -> str | None:
+        return choose_mmproj(self.files.nested_names()) if self._seeks_mmproj else None
+
+    @functools.cached_property
+    def _vision_file(self) -> VisionFile | None:
+        """One that nobody asked for never fails a load."""
+        if self._mmproj not in ("auto", "none"):
+            return read_mmproj(read_header(view_file(Path(self._mmproj).expanduser())), self._header, self.config())
+        if self._found_mmproj is None:
+            if takes_mmproj(self._header):
+                log.info("This model reads pictures only with its vision tower: set mmproj to that file")
+            return None
+        try:
+            return read_mmproj(read_header(self.files.view(self._found_mmproj)), self._header, self.config())
+        except CheckpointError as error:
+            log.warning("%s is left out, so the model reads no pictures: %s", self._found_mmproj, error)
+            return None
+
+    def vision_file(self) -> VisionFile | None:
+        return self._vision_file
+
+    def is_complete(self) -> bool:
+        return self.weights_are_on_disk() and not (self._seeks_mmproj and self._found_mmproj is None)
+
+    def download(self) -> None:
+        mmproj = [self._found_mmproj] if self._found_mmproj and self._vision_file else []
+        self.files.download([*self._parts, *mmproj])

@@ -3,6 +3,7 @@
 import abc
 import functools
 import math
+from collections.abc import Callable
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, ClassVar
 
@@ -21,15 +22,26 @@ _OWN_FILE = "preprocessor_config.json"
 _SHARED_FILE = "processor_config.json"  # with the settings of video and audio
 
 
+def read_settings(folder: Path) -> dict[str, Any]:
+    """Those of a checkpoint's image processor."""
+    given: dict[str, Any] = {}
+    if (folder / _SHARED_FILE).exists():
+        given = read_json(folder / _SHARED_FILE).get("image_processor") or {}
+    if not given and (folder / _OWN_FILE).exists():
+        given = read_json(folder / _OWN_FILE)
+    return given
+
+
 class Encoder(abc.ABC):
     """Making one reads nothing."""
 
     prefixes: ClassVar[tuple[str, ...]]  # of its tensors
 
-    def __init__(self, raw: dict[str, Any], tensors: dict[str, Entry], folder: Path) -> None:
+    def __init__(self, raw: dict[str, Any], tensors: dict[str, Entry], settings: Callable[[], dict[str, Any]]) -> None:
+        """`settings` gives those of the image processor."""
         self._raw = raw
         self._tensors = tensors
-        self._folder = folder
+        self._settings = settings
         self.nbytes = sum(4 * math.prod(entry.shape) for entry in tensors.values())
 
     @classmethod
@@ -51,11 +63,7 @@ class Encoder(abc.ABC):
 
     def _processor_settings(self, *keys: str) -> dict[str, Any]:
         """Those of these keys that the checkpoint gives."""
-        given: dict[str, Any] = {}
-        if (self._folder / _SHARED_FILE).exists():
-            given = read_json(self._folder / _SHARED_FILE).get("image_processor") or {}
-        if not given and (self._folder / _OWN_FILE).exists():
-            given = read_json(self._folder / _OWN_FILE)
+        given = self._settings()
         return {key: given[key] for key in keys if given.get(key) is not None}
 
     def _weights(self, prefix: str) -> dict[str, Tensor]:

@@ -56,7 +56,8 @@ def publish_deepseek_v4(folder):
 
 def publish_glm5_next(folder):
     text = json.loads((folder / "config.json").read_text())["text_config"]
-    text["linear_attn_config"] = {"num_heads": 4, "head_dim": 16, "short_conv_kernel_size": 4, "gate_lower_bound": -3.0}
+    sizes = {"num_heads": text["linear_num_heads"], "head_dim": text["linear_head_dim"]}
+    text["linear_attn_config"] = sizes | {"short_conv_kernel_size": 4, "gate_lower_bound": -3.0}
     edit_json(folder / "config.json", text_config=text | {"mla_use_nope": True, "first_k_dense_replace": 1})
 
 

@@ -6,6 +6,7 @@ import torch
 
 from hybrid_moe.checkpoint.gguf.architectures.base import RawConfig, Tensors
 from hybrid_moe.checkpoint.gguf.architectures.qwen import QWEN35, hybrid_config
+from hybrid_moe.checkpoint.gguf.metadata import Metadata
 from hybrid_moe.checkpoint.gguf.model_header import ModelHeader
 from hybrid_moe.checkpoint.gguf.tensor import GgufTensor, computed, concatenated
 from hybrid_moe.checkpoint.shards import in_memory
@@ -79,6 +80,14 @@ def _ngram_config(model: ModelHeader) -> RawConfig:
     }
 
 
+def _compress_ratio(keys: Metadata) -> int:
+    """Layers with no indexer have 0."""
+    ratio = max(keys.array("attention.compress_ratios", int), default=0)
+    if ratio < 1:
+        raise keys.wrong("attention.compress_ratios")
+    return ratio
+
+
 def _config(model: ModelHeader) -> RawConfig:
     keys = model.keys
     config = hybrid_config(model, "qwen4_exp_text") | _ngram_config(model)
@@ -91,7 +100,7 @@ def _config(model: ModelHeader) -> RawConfig:
         "indexer_kv_heads": 1,
         "indexer_head_dim": keys.count("attention.indexer.key_length"),
         "indexer_budget": keys.count("attention.indexer.top_k"),
-        "indexer_compress_ratio": max(keys.array("attention.compress_ratios", int), default=0),
+        "indexer_compress_ratio": _compress_ratio(keys),
     }
 
 
