@@ -51,6 +51,7 @@ class SequenceChunk(NamedTuple):
     window_pages: Sequence[int] = ()  # the block table of layers with a sliding window
     previous_ids: Sequence[int] = ()  # up to PREVIOUS_IDS tokens before the first, for n-gram embeddings
     pictures: Sequence[Picture] = ()  # all of the sequence, in order
+    window_moves: Sequence[tuple[int, int]] = ()  # pages that each of those layers first copies: from, to
 
     @classmethod
     def from_json(cls, fields: Sequence[Any]) -> "SequenceChunk":
@@ -86,6 +87,7 @@ class Batch(NamedTuple):
     window_table: Tensor | None = None  # as `page_table`, for layers with a sliding window
     token_inputs: Tensor | None = None  # float32 [tokens, any]: what the host looked up by id. Zeros for padding
     last_visible: Tensor | None = None  # [tokens]: the last position that each sees, if any sees past its own
+    window_moves: Tensor | None = None  # [any, 2]: those of all chunks
 
     def token_columns(self, columns: slice) -> Tensor:
         assert self.token_inputs is not None

@@ -62,7 +62,9 @@ class DecoderRunner(Runner):
         if plan.states:
             return RecurrentRadixCache(self.pages, self._memory, plan.states, plan.host_states, plan.host_pages)
         if plan.window_pages:
-            sizes = WindowSizes(self.decoder.window, plan.window_pages, plan.host_windows)
+            sizes = WindowSizes(
+                self.decoder.window, plan.window_pages, plan.host_windows, plan.window_stride, plan.window_scratch
+            )
             return WindowRadixCache(self.pages, self._memory, plan.host_pages, sizes)
         return RadixCache(self.pages, self._memory, plan.host_pages)
 
@@ -85,7 +87,7 @@ class DecoderRunner(Runner):
     def _replays_prompt(self, chunks: Sequence[SequenceChunk]) -> bool:
         if self.backend.observe:  # a graph would not call it
             return False
-        if any(map(has_picture_tokens, chunks)):
+        if any(has_picture_tokens(chunk) or chunk.window_moves for chunk in chunks):
             return False
         return self.graphs.pads(chunks) and all(chunk.scored == 1 for chunk in chunks)
 
@@ -117,7 +119,7 @@ class DecoderRunner(Runner):
         layout = lay_out(chunks, self.decoder.span_tokens)
         window_table = None
         if self._plan.window_pages:
-            window_table = self._page_table([window_pages(chunk, self._plan.window_pages) for chunk in chunks])
+            window_table = self._page_table([window_pages(chunk, self._plan.window_pool) for chunk in chunks])
         batch = Batch(
             positions=self._to_device(layout.positions),
             sequences=self._to_device(layout.sequences),
@@ -130,6 +132,9 @@ class DecoderRunner(Runner):
         )
         if self.decoder.token_input_width:
             batch = batch._replace(token_inputs=torch.from_numpy(self.decoder.token_inputs(chunks)).to(self.device))
+        moves = [move for chunk in chunks for move in chunk.window_moves]
+        if moves:
+            batch = batch._replace(window_moves=self._to_device(moves))
         visible = last_visible(chunks)
         if visible is not None:
             batch = batch._replace(last_visible=self._to_device(visible))

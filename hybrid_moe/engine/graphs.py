@@ -139,8 +139,8 @@ class PassGraphs:
 
         self._padding_sequence = max_batch
         self._page_table = _PageTable(max_batch, plan.pages_a_sequence, plan.padding_page, device)
-        self._window_pages = plan.window_pages
-        self._window_table = _PageTable(max_batch, plan.pages_a_sequence, plan.window_pages, device)
+        self._window_pages = plan.window_pool
+        self._window_table = _PageTable(max_batch, plan.pages_a_sequence, plan.window_pool.stop, device)
 
         output_rows = 0 if self._pool.caller_works else max(max_batch, MAX_DRAFT_ROWS)
         self._scores = host_buffer(output_rows, decoder.spec.vocabulary)

@@ -38,6 +38,6 @@ def lay_out(chunks: Sequence[SequenceChunk], span_tokens: int) -> PassLayout:
     return layout
 
 
-def window_pages(chunk: SequenceChunk, pool_pages: int) -> list[int]:
+def window_pages(chunk: SequenceChunk, pool: range) -> list[int]:
     """A chunk that no scheduler made, as at start-up or in a benchmark, takes the pool's pages in turn."""
-    return list(chunk.window_pages) or [page % pool_pages for page in chunk.pages]
+    return list(chunk.window_pages) or [pool[page % len(pool)] for page in chunk.pages]

@@ -204,12 +204,11 @@ class Scheduler:
         left = self._left(request)
         size = ceil_div(left, ceil_div(left, most))  # even, since a short last chunk would cost a whole pass
         size = self.pages.chunk_room(table, size)
-        picture = unsplittable_at(request.pictures, table.length + size)
-        if picture is None:
-            return size
-        if picture.start > table.length:
-            return picture.start - table.length
-        return picture.end - table.length if self._grow(request, table) else 0
+        while picture := unsplittable_at(request.pictures, table.length + size):
+            if picture.start <= table.length:
+                return picture.end - table.length if self._grow(request, table) else 0
+            size = self.pages.chunk_room(table, picture.start - table.length)
+        return size
 
     def _chunk(self, request: Request, size: int) -> SequenceChunk:
         table = self.running[request]
@@ -224,6 +223,7 @@ class Scheduler:
             temperature=request.temperature or 1.0,
             next_id=request.tokens[table.length + size] if size < left else 0,
             window_pages=table.window_pages,
+            window_moves=table.window_moves,
             pictures=request.pictures,
             previous_ids=request.tokens[max(0, table.length - PREVIOUS_IDS) : table.length],
         )

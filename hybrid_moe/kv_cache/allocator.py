@@ -17,6 +17,7 @@ class BlockTable:
 
     pages: list[int] = field(default_factory=list)
     window_pages: list[int] = field(default_factory=list)  # the same for layers with a sliding window
+    window_moves: list[tuple[int, int]] = field(default_factory=list)  # see `SequenceChunk`. Set by `launch`
     length: int = 0
     adapter: int = -1  # only sequences with the same LoRA adapter share pages
     tainted: bool = False  # a pass failed or overflowed: nothing written since may reach another sequence

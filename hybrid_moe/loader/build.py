@@ -140,7 +140,15 @@ def build(
     if not isinstance(weights, DecoderWeights):
         return _build_slower_path(weights, plan, backend)
 
-    capacity = Capacity(plan.context, plan.chunk, plan.pages, plan.states, plan.window_pages + 1)
+    capacity = Capacity(
+        plan.context,
+        plan.chunk,
+        plan.pages,
+        plan.states,
+        plan.window_pages + 1,
+        plan.window_stride,
+        plan.window_scratch,
+    )
     routed = _routed_experts(backend, rank_plan, weights.spec, world)
     decoder = Decoder(weights, LoadContext(backend, capacity, routed, world if rank_plan.slices else None))
     predictors = decoder.predictors() if world is None else {}  # a rank's share of the experts has ids of its own

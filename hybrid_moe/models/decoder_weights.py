@@ -78,4 +78,9 @@ class DecoderWeights(ModelWeights):
             scratch_per_token=residual_and_scores + activations * hardware.activations(self.stored).itemsize,
             state=sum(part.state_bytes for part in parts),
         )
-        return replace(needs, window=self.window, window_per_token=sum(part.window_bytes(cache) for part in parts))
+        needs = replace(needs, window=self.window, window_per_token=sum(part.window_bytes(cache) for part in parts))
+        page_shapes = [part.window_page_shape for part in parts if part.window]
+        if len(set(page_shapes)) != 1 or None in page_shapes:
+            return needs
+        scratch_per_token = needs.scratch_per_token + needs.window_per_token // len(page_shapes)
+        return replace(needs, alike_windows=len(page_shapes), scratch_per_token=scratch_per_token)

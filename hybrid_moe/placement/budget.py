@@ -27,7 +27,9 @@ _RAM_MARGIN = 512 << 20
 _SNAPSHOT_SLOTS = 4  # of recurrent state, beyond one for each sequence of a batch
 _MAX_HOST_STATES = 64
 _MAX_HOST_PAGES = 1 << 16
+_SPARE_WINDOW_PAGES = 2  # a window's last page may be copied, and a kept one starts a little earlier
 _BATCH_WINDOW_PAGES = 64  # the least for the windows of a batch. Past that, sequences share the pages of a chunk
+_BATCH_WINDOW_BYTES = 256 << 20  # the same where a chunk has scratch pages. Past that, sequences wait
 
 
 class LayerSize(NamedTuple):
@@ -53,6 +55,7 @@ class MemoryNeeds:
     state: int = 0  # of one sequence in recurrent layers
     window: int = 0  # tokens in the longest sliding window
     window_per_token: int = 0  # in the layers that have one, which `kv_per_token` leaves out
+    alike_windows: int = 0  # the count of those layers, if their pages are alike, so that they can share scratch pages
 
     def window_bytes(self, pages: int) -> int:
         """With the page for padding."""
@@ -77,6 +80,13 @@ class Plan:
     host_pages: int = 0  # in RAM, for prompts that leave the device
     window_pages: int = 0  # in each layer with a sliding window. One more follows them, for padding
     host_windows: int = 0  # more of those in RAM
+    window_stride: int = 1  # between two of those in a block table
+    window_scratch: int = 0  # pages for a chunk, which those layers share
+
+    @property
+    def window_pool(self) -> range:
+        """The window pages as block tables name them. Its `stop` is the page for padding."""
+        return range(0, self.window_pages * self.window_stride, self.window_stride)
 
     @property
     def padding_page(self) -> int:
@@ -144,7 +154,8 @@ def _chunk_tokens(config: Config, needs: MemoryNeeds, cache: int, most: int, roo
     if isinstance(config.chunked_prefill_size, int):
         return min(config.chunked_prefill_size, cache)
     chunk = most
-    while chunk > _LEAST_CHUNK and chunk * (needs.scratch_per_token + needs.window_per_token) > room:
+    token_bytes = needs.scratch_per_token + (0 if needs.alike_windows else needs.window_per_token)
+    while chunk > _LEAST_CHUNK and chunk * token_bytes > room:
         chunk //= 2
     return min(chunk, cache)
 
@@ -178,13 +189,22 @@ def _state_slots(config: Config, needs: MemoryNeeds) -> int:
     return config.max_batch + _SNAPSHOT_SLOTS if needs.state else 0
 
 
+def _context_tokens(config: Config, needs: MemoryNeeds, cache: int) -> int:
+    return config.max_context if isinstance(config.max_context, int) else min(cache, needs.context_limit)
+
+
 def _window_pages(config: Config, needs: MemoryNeeds, cache: int, chunk: int) -> int:
-    """For one window and a chunk of a prompt after it."""
     if not needs.window:
         return 0
-    one_window = math.ceil(needs.window / PAGE) + 2  # it need not start on a page, and its last may be copied
-    for_batch = min(config.max_batch * one_window, _BATCH_WINDOW_PAGES)
-    return min(math.ceil(cache / PAGE) + 1, max(one_window + chunk // PAGE, for_batch))
+    one_window = math.ceil(needs.window / PAGE) + 1  # it need not start on a page
+    if needs.alike_windows:
+        whole_contexts = math.ceil(cache / _context_tokens(config, needs, cache))
+        cheap_windows = _BATCH_WINDOW_BYTES // (one_window * PAGE * needs.window_per_token)
+        pages = one_window * min(config.max_batch, max(whole_contexts + 1, cheap_windows)) + _SPARE_WINDOW_PAGES
+    else:
+        for_batch = min(config.max_batch * (one_window + 1), _BATCH_WINDOW_PAGES)
+        pages = max(one_window + 1 + chunk // PAGE, for_batch)
+    return min(math.ceil(cache / PAGE) + 1, pages)
 
 
 def _window_bytes(config: Config, needs: MemoryNeeds, cache: int, chunk: int) -> int:
@@ -196,13 +216,15 @@ def make_plan(
 ) -> Plan:
     return Plan(
         on_gpu=on_gpu,
-        context=config.max_context if isinstance(config.max_context, int) else min(cache, needs.context_limit),
+        context=_context_tokens(config, needs, cache),
         cache=cache,
         chunk=chunk,
         gpu_experts=_gpu_expert_bytes(needs, on_gpu),
         cpu_experts=_cpu_expert_bytes(needs, on_gpu),
         states=_state_slots(config, needs),
         window_pages=_window_pages(config, needs, cache, chunk),
+        window_stride=needs.alike_windows or 1,
+        window_scratch=math.ceil(chunk / PAGE) if needs.alike_windows else 0,
     )
 
 

@@ -20,7 +20,7 @@ class Cache:
         if slots:
             self.pages = RecurrentRadixCache(pages, self, slots, host_slots, host_pages)
         elif windows:
-            self.memory["windows"] = [[None] * PAGE for _ in range(windows.pages)]
+            self.memory["windows"] = [[None] * PAGE for _ in range(windows.pages + 1 + windows.scratch_pages)]
             self.pages = WindowRadixCache(pages, self, host_pages, windows)
         else:
             self.pages = RadixCache(pages, self, host_pages)
@@ -45,6 +45,8 @@ class Cache:
         if self.recurrent and start:
             assert self.memory["states"][slots.slot] == [value]
         snapshots = dict(slots.snapshots)
+        for source, target in table.window_moves:
+            self.copy("windows", source, target)
         for position, token in enumerate(ids, start):
             value = hash((value, token))
             self.memory["pages"][table.pages[position // PAGE]][position % PAGE] = value
@@ -54,6 +56,14 @@ class Cache:
                 self.memory["states"][snapshots[position - start + 1]] = [value]
         if self.recurrent:
             self.memory["states"][slots.slot] = [value]
+        if self.windows:  # attention reads once all is written, and the next layer overwrites the scratch pages
+            for position in range(max(0, start - self.windows.tokens), start + len(ids)):
+                page, offset = divmod(position, PAGE)
+                assert (
+                    self.memory["windows"][table.window_pages[page]][offset]
+                    == self.memory["pages"][table.pages[page]][offset]
+                )
+            self.wipe(range(self.windows.pages, len(self.memory["windows"])), "windows")
 
     def write(self, table, tokens, count):
         count = self.pages.chunk_room(table, count)
@@ -92,6 +102,8 @@ SIZES = [
     (5, 0, 0, 6, WindowSizes(70, 4, 5)),
     (12, 0, 0, 2, WindowSizes(64, 6, 1)),
     (20, 0, 0, 0, WindowSizes(10, 9, 20)),
+    (20, 0, 0, 0, WindowSizes(64, 4, 0, scratch_pages=2)),
+    (30, 0, 0, 9, WindowSizes(100, 8, 9, scratch_pages=5)),
 ]
 
 
@@ -108,7 +120,9 @@ def test_sequences_only_ever_see_their_own_past_and_nothing_leaks(sizes):
                 assert live
         elif live:
             table, tokens = live[index := rng.randrange(len(live))]
-            tokens += rng.choices((0, 1), k=rng.randrange(1, 20))
+            tokens += rng.choices(
+                (0, 1), k=rng.randrange(1, 300 if cache.windows and cache.windows.scratch_pages else 20)
+            )
             action = rng.random() if cache.pages.grow(table, len(tokens)) else 1
             if action < 0.45:
                 cache.write(table, tokens, rng.randint(1, len(tokens) - table.length))
@@ -134,6 +148,7 @@ def test_sequences_only_ever_see_their_own_past_and_nothing_leaks(sizes):
     assert cache.pages.available == sizes[0] and reused > 500
     assert not cache.recurrent or cache.pages._store.available == sizes[1]
     assert not cache.windows or cache.pages._pool.available == cache.windows.pages
+    assert not cache.windows or len(cache.pages._free_scratch) == cache.windows.scratch_pages
 
 
 def test_reuse_is_exact_to_the_token_even_in_a_full_cache():
@@ -211,3 +226,16 @@ def test_a_window_is_kept_where_a_template_drops_the_last_answers_reasoning():
         cache.write(table, tokens, min(50, len(tokens) - table.length))
     cache.pages.release(table)
     assert cache.reused([*prompt[:-1], *words(rng, 30)]) == len(prompt) - 1
+
+
+def test_a_pool_of_one_window_takes_whole_chunks_and_still_keeps_windows_in_ram():
+    rng, cache = random.Random(0), Cache(99, windows=WindowSizes(256, 7, 40, scratch_pages=16))
+    prompt = words(rng, 3000)
+    cache.reused(prompt)
+    tokens = prompt + words(rng, 3000)
+    table = cache.pages.claim(tokens, len(prompt))
+    for _ in range(3):
+        cache.write(table, tokens, 1000)
+    assert table.length == len(tokens) and cache.holds(table, tokens)
+    cache.pages.release(table)
+    assert cache.reused([*prompt, *words(rng, 30)]) == len(prompt)

@@ -88,7 +88,7 @@ def test_a_picture_whose_tokens_see_each_other_runs_whole_whatever_the_pace_and_
 
 
 def test_a_picture_waits_for_window_pages_that_others_hold(write, monkeypatch):
-    monkeypatch.setattr("hybrid_moe.placement.budget._BATCH_WINDOW_PAGES", 0)
+    monkeypatch.setattr("hybrid_moe.placement.budget._BATCH_WINDOW_BYTES", 0)
     seeing = write("Gemma 4")
     session = hybrid_moe.load(seeing.folder, chunked_prefill_size=66, **EXACT)._session
     for length in (30, 45, 60):

@@ -3,6 +3,7 @@
 import copy
 import functools
 import shutil
+from unittest.mock import Mock
 
 import pytest
 import torch
@@ -66,7 +67,7 @@ def build(case, **changes):
         pytest.skip("this version of transformers lacks it")
     known = {*transformers.CONFIG_MAPPING[kind].__dataclass_fields__, *CASES[case]}
     changes = {key: value for key, value in changes.items() if key in known}
-    config = tiny_config(kind, max_position_embeddings=512, **copy.deepcopy(CASES[case] | changes))
+    config = tiny_config(kind, **copy.deepcopy({"max_position_embeddings": 512} | CASES[case] | changes))
     if kind == "glm5_next_text":  # it has no class without its vision tower
         return wrapper_model("glm5_next", config)
     builder = Builder(transformers.Mistral4ForCausalLM) if kind == "mistral4" else transformers.AutoModelForCausalLM
@@ -137,6 +138,29 @@ def test_our_kernels_match_past_the_indexers_limit(write, kind, settings):
     _, _, with_all_keys = write(kind, all_experts=True, all_keys=True)
     decoded = token_by_token(load(folder, **settings), ids, prompt=160)
     assert typical_error(decoded, expected[159:]) < typical_error(with_all_keys[159:], expected[159:]) / 4
+
+
+@pytest.mark.parametrize(
+    ("settings", "tolerance"),
+    [(EXACT, 1e-4), ({"device": "cpu"}, 0.04), pytest.param({"num_gpu_experts": 3}, 0.04, marks=pytest.mark.gpu)],
+    ids=["exact", "cpu", "split"],
+)
+def test_long_chunks_pass_through_scratch_pages_beside_another_sequence(tmp_path, monkeypatch, settings, tolerance):
+    monkeypatch.setattr("hybrid_moe.placement.budget._BATCH_WINDOW_BYTES", 0)
+    reference = build("gemma4_text", sliding_window=200, max_position_embeddings=4096, **ALL_EXPERTS)
+    reference.save_pretrained(tmp_path)
+    scheduler = load(tmp_path, chunked_prefill_size=500, max_context=4096, **settings)._session.scheduler
+    scheduler._pacer = Mock(tokens=500)
+    scheduler.runner.run = Mock(wraps=scheduler.runner.run)
+    ids = torch.randint(2, 128, (2, 1500), generator=torch.Generator().manual_seed(0))
+    expected = reference(ids).logits
+    for turns in ([(0, 300, 320), (1, 1400, 1404)], [(1, 1450, 1453)]):
+        runs = [scripted(ids[row, :length], prompt) for row, prompt, length in turns]
+        scheduler.complete(request for request, _ in runs)
+        for (row, prompt, length), (_, rows) in zip(turns, runs, strict=True):
+            assert error(torch.cat(rows), expected[row, prompt - 1 : length]) < tolerance
+    assert runs[0][0].reused == 1404
+    assert any(chunk.window_moves for call in scheduler.runner.run.call_args_list for chunk in call.args[0])
 
 
 def test_an_fp8_ngram_table_is_read_from_disk_by_row(write, tmp_path):

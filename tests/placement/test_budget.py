@@ -100,9 +100,10 @@ def test_a_budget_too_small_is_told_the_smallest_that_works(settings):
 
 
 @pytest.mark.parametrize(("shape", "full_layers", "window"), [("gpt-oss-120b", 18, 128), ("gemma-4-26b-a4b", 5, 1024)])
-def test_layers_with_a_sliding_window_keep_little_more_than_it(shape, full_layers, window):
+@pytest.mark.parametrize("settings", [{}, {"max_batch": 1, "chunked_prefill_size": 128}], ids=["default", "least"])
+def test_layers_with_a_sliding_window_keep_little_more_than_it(shape, full_layers, window, settings):
     tokens = 131072
-    config = read_config(max_context=tokens, max_batch=1, chunked_prefill_size=128)
+    config = read_config(max_context=tokens, **settings)
     weights = inspect_synthetic(config, synthetic_config(shape, "int4", group=32)).model_weights
     needs = weights.needs(with_workers(config, torch.device("cuda"), "triton"))
     plan = plan_for_gpu(config, needs, 24 << 30, 256 << 30)
@@ -110,4 +111,6 @@ def test_layers_with_a_sliding_window_keep_little_more_than_it(shape, full_layer
     assert sorted(spans) == [window] * (len(spans) - full_layers) + [tokens] * full_layers
     pairs = zip(spans, weights.family.attention, strict=True)
     least = sum(4 * span * attention.kv_heads * attention.head_dim for span, attention in pairs)
-    assert least < plan.cache * needs.kv_per_token + needs.window_bytes(plan.window_pages) < 1.1 * least
+    rope_tables = 0 if settings else tokens * weights._rope_bytes
+    assert least < plan.cache * needs.kv_per_token - rope_tables + needs.window_bytes(plan.window_pages) < 1.1 * least
+    assert settings or plan.chunk == 8192

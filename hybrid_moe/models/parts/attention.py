@@ -123,6 +123,9 @@ class Attention:
         if self.value_norm:
             by_head = qkv.view(len(x), -1, self.layer.head_dim)
             self.backend.norm(by_head[:, -self.layer.kv_heads :], *self.value_norm)
+        if self.windowed and batch.window_moves is not None:
+            sources, targets = batch.window_moves.unbind(1)
+            self.layer.cache[targets] = self.layer.cache[sources]
         out = self.backend.attention(qkv, self.layer, batch.windowed() if self.windowed else batch.causal())
         if self.gate:
             out = self.backend.gate(out, self.gate(x), silu=False)
@@ -141,6 +144,7 @@ class AttentionWeights(PartWeights[Mixer]):
         kv_heads = _kv_heads_of(rank_info, spec.kv_heads)
         self._heads = len(heads)
         self._kv_heads = len(kv_heads)
+        self.window_page_shape = (self._kv_heads, spec.head_dim) if spec.window else None
 
         query_width = spec.heads * spec.head_dim
         key_width = spec.kv_heads * spec.head_dim

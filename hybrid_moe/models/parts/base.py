@@ -23,6 +23,7 @@ class PartWeights(abc.ABC, Generic[Loaded]):
     scratch: int  # values that it holds at once, for each token
     state_bytes: int = 0  # for each sequence
     window: int = 0  # the tokens that its window pages must hold
+    window_page_shape: tuple[int, int] | None = None  # their heads and head size, if they are one plain KV cache
 
     def kv_bytes(self, cache: CacheFormat) -> int:
         """For each token."""

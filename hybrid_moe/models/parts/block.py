@@ -31,6 +31,7 @@ class BlockWeights(PartWeights[Block]):
         self.nbytes = sum(part.nbytes for part in parts)
         self.state_bytes = sum(part.state_bytes for part in parts)
         self.window = max(part.window for part in parts)
+        self.window_page_shape = next((part.window_page_shape for part in parts if part.window), None)
         largest, *others = sorted((part.scratch for part in parts), reverse=True)
         self.scratch = largest + sum(others) // 2  # the allocator reuses the smaller peaks only in part
 

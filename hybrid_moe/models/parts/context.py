@@ -41,6 +41,8 @@ class Capacity(NamedTuple):
     pages: int  # of the KV cache
     states: int  # slots of recurrent state
     window_pages: int = 0
+    window_stride: int = 1  # see `Plan`
+    window_scratch: int = 0
 
 
 @dataclass
@@ -66,6 +68,7 @@ class LoadContext:
         self.token_readers: list[tuple[slice, TokenReader]] = []  # with their columns of `Batch.token_inputs`
         self.last_selection = LastSelection()
         self._position_tables: dict[Hashable, Tensor] = {}
+        self._unused_window_caches: list[Tensor] = []
         self._lock = threading.Lock()
 
     def vector(self, entry: Entry) -> Tensor:
@@ -95,9 +98,28 @@ class LoadContext:
         return self.position_table(rope, rope.table)
 
     def kv_cache(self, heads: int, kv_heads: int, head_dim: int, windowed: bool) -> Tensor:
+        span_tokens = self.backend.span_tokens(heads, kv_heads, head_dim)
+        if windowed and self.capacity.window_scratch:
+            return self._interleaved_window_cache(kv_heads, head_dim, span_tokens)
         cache = self.backend.kv_cache(self._page_count(windowed), kv_heads, head_dim)
-        self._keep_cache(cache, self.backend.span_tokens(heads, kv_heads, head_dim), windowed)
+        self._keep_cache(cache, span_tokens, windowed)
         return cache
+
+    def _interleaved_window_cache(self, kv_heads: int, head_dim: int, span_tokens: int) -> Tensor:
+        """Layer i's cache starts at page i of one tensor, so that one block table serves them all.
+
+        Its entries for the pool are multiples of the count of layers, which gives each layer pages of its own. Those
+        for scratch pages are neighbours, so the layers share them.
+        """
+        layers = self.capacity.window_stride
+        pool_end = self.capacity.window_pages * layers
+        with self._lock:
+            if not self._unused_window_caches:
+                whole = self.backend.kv_cache(pool_end + self.capacity.window_scratch + layers - 1, kv_heads, head_dim)
+                self.windows.append(whole[:pool_end].view(self.capacity.window_pages, -1))
+                self._unused_window_caches = [whole[layer:] for layer in range(layers)]
+            self.span_tokens = min(self.span_tokens, span_tokens)
+            return self._unused_window_caches.pop()
 
     def latent_cache(self, heads: int, width: int) -> Tensor:
         cache = self.backend.latent_cache(self.capacity.pages, width)
