@@ -11,7 +11,7 @@ from torch import Tensor
 from cpu_kernels.attention import PAGE
 from cpu_kernels.pool import Pool
 from cpu_kernels.routing import Routing
-from gpu_kernels import attention, handoff, latent, lora, matmul, norm, plain_matvec, recurrent
+from gpu_kernels import attention, elementwise, handoff, latent, lora, matmul, norm, plain_matvec, recurrent
 from gpu_kernels.routing import route
 from hybrid_moe.backends import triton_cache
 from hybrid_moe.backends.base import Backend, BackendOptions, Finish, Linear, Route
@@ -137,6 +137,20 @@ class TritonBackend(Backend):
 
         return multiply
 
+    def linear_by_head(self, weights: Tensor) -> Linear:
+        """On cuBLAS, but for one token."""
+        on_device = weights.to(self.device, self.dtype).contiguous()
+        for_many = super().linear_by_head(on_device)
+        if self.device.type != "cuda":
+            return for_many
+
+        def multiply(x: Tensor) -> Tensor:
+            if len(x) > 1:
+                return for_many(x)
+            return plain_matvec.launch(on_device.flatten(0, 1), None, x[0], x.new_empty(1, *on_device.shape[:2]))
+
+        return multiply
+
     def _add_updates(self, x: Tensor, updates: Tensor, rank: int, out: Tensor) -> None:
         lora.add(x, updates, rank, self.adapters.on_device, out)
 
@@ -159,6 +173,10 @@ class TritonBackend(Backend):
     def gate(self, x: Tensor, gates: Tensor, silu: bool) -> Tensor:
         out = x if x.dtype == self.dtype else torch.empty_like(x, dtype=self.dtype)
         return norm.gate(x, gates, out, silu)
+
+    def copy(self, pairs: Sequence[tuple[Tensor, Tensor]]) -> None:
+        for source, target in pairs:
+            elementwise.copy(source, target)
 
     # Attention and recurrent layers
 

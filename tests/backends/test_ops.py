@@ -206,3 +206,18 @@ def test_scores_may_be_the_root_of_a_softplus(both):
         return route(side.values(4, 32))
 
     assert_close(both(step), 0.002)
+
+
+def test_small_steps_work_on_views(both):
+    def step(side):
+        backend = side.backend
+        elementwise = backend.elementwise
+        wide = side.values(3, 1300)
+        opened = elementwise.silu(wide[:, 100:1200])
+        joined = backend.concat([wide[:, 7:1100], opened])
+        elementwise.layer_norm(wide[:, :100], side.floats(100), side.floats(100), 1e-6)
+        elementwise.scale_rows(joined, side.floats(5), torch.tensor([4, 0, 2]).int().to(backend.device))
+        elementwise.scale_rows(opened, side.floats(1))
+        return wide, opened, joined
+
+    assert_close(both(step))

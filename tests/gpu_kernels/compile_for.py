@@ -13,6 +13,7 @@ from cpu_kernels.routing import Routing
 from gpu_kernels import (
     attention,
     cache,
+    elementwise,
     gemm,
     handoff,
     inputs,
@@ -121,6 +122,12 @@ def compile_sparse_attention(tokens):
 
 def compile_streams_and_scans():
     logits = floats(1, 24)
+    plain_matvec.launch(zeros(24, 16384), floats(24), zeros(1, 16384), logits)
+    plain_matvec.launch(zeros(8 * 512, 192), None, zeros(8, 256)[:, :192], zeros(1, 8, 512))
+    elementwise.copy(zeros(1, 1, 324)[:, :, :320], zeros(1, 1, 320), silu=True)
+    elementwise.scale_rows(floats(8, 1), floats(128), ints(8))
+    elementwise.scale_rows(floats(1, 2816), floats(1), None)
+    elementwise.layer_norm(zeros(1, 192)[:, :128], floats(128), floats(128), 1e-6)
     streams.read(floats(1, 4, 4096), logits[:, :4, None], 0.1)
     streams.write(floats(1, 4, 4096), [zeros(1, 4096)], logits[:, 4:8], logits[:, 8:], 20, 1e-6)
     streams.norm_parts(floats(1, 1, 16384), floats(1, 16384), 1e-6, torch.bfloat16)
@@ -131,7 +138,21 @@ def compile_streams_and_scans():
 
 driver.set_active(Driver())
 JITFunction.run = compile_only
-for module in (scan, sparse, latent, recurrent, attention, cache, handoff, inputs, gemm, matmul, matvec, target):
+for module in (
+    scan,
+    sparse,
+    latent,
+    recurrent,
+    attention,
+    cache,
+    handoff,
+    inputs,
+    gemm,
+    matmul,
+    matvec,
+    plain_matvec,
+    target,
+):
     module.target = lambda device: target.Target(True, 128, SHARED_BYTES, CAPABILITY >= 90, CAPABILITY >= 89)
 for form, tokens in [
     (Format("int4", 32), 1),

@@ -145,3 +145,11 @@ def test_a_plain_matrix_times_one_row(device, dtype, outputs, inputs, biased):
     plain_matvec.launch(weights, bias, x, out[:, :outputs])
     expected = linear(x.double(), weights.double(), bias.double() if biased else None)
     assert row_error(out[:, :outputs], expected.cpu()) < 1e-5 and out[0, -1].isnan()
+
+
+def test_each_head_has_a_plain_matrix_of_its_own(device, dtype):
+    rng = torch.Generator().manual_seed(0)
+    weights = torch.randn(5, 24, 192, generator=rng).to(device, dtype)
+    x = torch.randn(5, 256, generator=rng).to(device, dtype)[:, 64:]
+    out = plain_matvec.launch(weights.flatten(0, 1), None, x, torch.full((5, 24), torch.nan, device=device))
+    assert row_error(out, torch.einsum("hoi,hi->ho", weights.double(), x.double())) < 1e-5

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 from torch import Tensor
 
-from gpu_kernels import recurrent, scan, sparse
+from gpu_kernels import elementwise, recurrent, scan, sparse
 from gpu_kernels import streams as stream_kernels
 from hybrid_moe.backends.batch import Batch
 from hybrid_moe.backends.ops.elementwise import Elementwise
@@ -15,6 +15,17 @@ from hybrid_moe.backends.ops.streams import Carry, StreamOps
 
 class GpuElementwise(Elementwise):
     """The other steps are rare enough for PyTorch's kernels."""
+
+    def scale_rows(self, x: Tensor, factors: Tensor, index: Tensor | None = None) -> None:
+        elementwise.scale_rows(x, factors, index)
+
+    def silu(self, x: Tensor) -> Tensor:
+        out = x.new_empty(x.shape)
+        elementwise.copy(x[:, None], out[:, None], silu=True)
+        return out
+
+    def layer_norm(self, x: Tensor, weight: Tensor, bias: Tensor, epsilon: float) -> None:
+        elementwise.layer_norm(x, weight, bias, epsilon)
 
     def norm_parts(self, x: Tensor, weight: Tensor, epsilon: float) -> Tensor:
         return stream_kernels.norm_parts(x, weight, epsilon, self._dtype)
