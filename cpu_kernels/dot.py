@@ -173,7 +173,8 @@ def _multiply_int8(reader: PanelReader, rows: Value, row_count: Value, out: Valu
 def _multiply_narrow(reader: PanelReader, rows: Value, row_count: Value, out: Value, blocks: Value) -> None:
     """int8 on 256-bit vectors."""
     e = reader.e
-    with e.if_else(e.icmp_signed("<", row_count, I64(dot_chunked.FEWEST_ROWS))) as (few_rows, more_rows):
+    fewest = dot_chunked.fewest_rows(reader.form)
+    with e.if_else(e.icmp_signed("<", row_count, I64(fewest))) as (few_rows, more_rows):
         with few_rows:
             _multiply_int8(reader, rows, row_count, out, blocks)
         with more_rows:

@@ -10,15 +10,19 @@ from typing import NamedTuple
 
 from cpu_kernels import dot_int8
 from cpu_kernels.emit import F32, I8, I16, I32, I64, Value, Vec
-from cpu_kernels.layout import PANEL, QUADS, WORD_ROW
+from cpu_kernels.layout import PANEL, QUADS, WORD_ROW, Format
 from cpu_kernels.panel import Cursor, Group, PanelReader, SpreadPrefetcher
 
-FEWEST_ROWS = 4
 _CHUNK_BLOCKS = 8
 _LANES = 8
 _COLUMNS = range(PANEL // _LANES)
 _OCTETS = Vec(I8, 4 * _LANES)
 _SHORTS = Vec(I16, 2 * _LANES)
+
+
+def fewest_rows(form: Format) -> int:
+    """From which this is faster than `dot_int8`."""
+    return 2 if form.grid else 4
 
 
 class _Run(NamedTuple):

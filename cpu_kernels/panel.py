@@ -3,13 +3,13 @@
 Every CPU matmul reads weights through `PanelReader`, so a format that it decodes runs on all of them.
 """
 
+import itertools
 from collections.abc import Callable
 from typing import NamedTuple
 
-from llvmlite import ir
-
+from cpu_kernels import grid_lookup
 from cpu_kernels.elements import FP4, Grid
-from cpu_kernels.emit import CACHE_LINE, F16, F32, I8, I16, I32, I64, VOID, Emitter, Value, Vec
+from cpu_kernels.emit import CACHE_LINE, F16, F32, I8, I16, I32, I64, Emitter, Value, Vec
 from cpu_kernels.isa import Isa, gathers_fast
 from cpu_kernels.layout import BLOCK, EVEN_SIGN_BITS, PANEL, QUADS, WORD_ROW, Format
 
@@ -189,7 +189,7 @@ class PanelReader:
         e = self.e
         lanes = self.isa.lanes
         word, bit = self.form.position(index)
-        self._write_buffer(self._small_floats(self.word(block, word, column), bit))
+        grid_lookup.write_for_reading(e, self._small_floats(self.word(block, word, column), bit), self._buffer)
         return [self._from_fp16(e.read(Vec(I16, lanes), self._buffer, 2 * lanes * half)) for half in range(2)]
 
     def _once(self, emit: Callable[..., Value], *arguments: object) -> Value:
@@ -266,55 +266,34 @@ class PanelReader:
             signs = self._bits(signs, 0, EVEN_SIGN_BITS)
             signs = e.xor(signs, e.shl(signs, self.ints(4)))
         nibbles = self._move(signs, run, 3, 0x88 * _EACH_BYTE)
-        high_bits = grid.index_bits - 8
         run_entries = 8 // grid.entry_size
         for half in range(run_entries):
-            entry = run * run_entries + half
-            index = self._bits(self.word(block, entry // 4, column), 8 * (entry % 4), 8)
-            if high_bits:
-                first_bit = self.form.subscale_bits + entry * high_bits
-                index = e.or_(index, self._move(self._tag(block, column), first_bit, 8, 2**high_bits - 1 << 8))
-            nibbles = e.or_(nibbles, e.shl(self._gather(grid, index), self.ints(4 * half)))
+            entries = self._grid_entries(grid, block, run * run_entries + half, column)
+            nibbles = e.or_(nibbles, e.shl(entries, self.ints(4 * half)))
         return nibbles
 
-    def _gather(self, grid: Grid, indices: Value) -> Value:
-        e = self.e
-        name = f"grid_{grid.name}"
-        if name not in e.module.globals:
-            entries = grid.entries().tolist()
-            variable = ir.GlobalVariable(e.module, ir.ArrayType(I32, len(entries)), name)
-            variable.initializer = variable.value_type(entries)
-            variable.global_constant = True
-            variable.linkage = "internal"
-        table = e.bitcast(e.module.globals[name], I8.as_pointer())
-        zeros = self.ints(0)
+    def _grid_entries(self, grid: Grid, block: Value, entry: int, column: int) -> Value:
+        word, byte = divmod(entry, 4)
         if not (self.isa.x86 and gathers_fast()):
-            return self._load_each(e.ptrtoint(table, I64), indices)
-        if self.isa.lanes == 16:
-            all_lanes = Vec(ir.IntType(1), 16)(1)
-            return e.invoke("llvm.x86.avx512.mask.gather.dpi.512", self.ints, zeros, table, indices, all_lanes, I32(4))
-        return e.invoke("llvm.x86.avx2.gather.d.d.256", self.ints, zeros, table, indices, self.ints(-1), I8(4))
+            return self._once(self._stored_indices, grid, block)[word, column].entries(byte)
+        index = self._bits(self.word(block, word, column), 8 * byte, 8)
+        if high_bits := grid.index_bits - 8:
+            first_bit = self.form.subscale_bits + entry * high_bits
+            index = self.e.or_(index, self._move(self._tag(block, column), first_bit, 8, 2**high_bits - 1 << 8))
+        return grid_lookup.gather(self.e, grid, index)
 
-    def _load_each(self, table: Value, indices: Value) -> Value:
-        """A gather in plain loads. The indices pass through memory, and a load broadcasts, so no lane is shuffled."""
+    def _stored_indices(self, grid: Grid, block: Value) -> dict[tuple[int, int], grid_lookup.StoredIndices]:
+        """By word and column. They are stored all at once, since a load soon after its store has to wait."""
         e = self.e
-        self._write_buffer(indices)
-        eight = Vec(I32, 8)
-        vectors = []
-        for first in range(0, self.isa.lanes, eight.count):
-            gathered = eight(ir.Undefined)
-            for lane in range(eight.count):
-                index = e.zext(e.read(I32, self._buffer, 4 * (first + lane)), I64)
-                entry = e.splat(e.read(I32, e.index(table, index, 4)), eight.count)
-                entry = e.pinned(entry) if self.isa.x86 else entry
-                gathered = e.shuffle(gathered, entry, [eight.count + i if i == lane else i for i in range(eight.count)])
-            vectors.append(gathered)
-        return e.join(*vectors) if len(vectors) == 2 else vectors[0]
-
-    def _write_buffer(self, vector: Value) -> None:
-        """LLVM is kept from passing the value on in registers."""
-        self.e.write(vector, self._buffer)
-        self.e.asm(ir.FunctionType(VOID, [I64]), "", "r,~{memory}", [self._buffer], side_effect=True)
+        words = e.index(self.words, block, self.block_bytes)
+        width = 4 * (grid.index_bits - 8)  # of the high bits of a word's indices
+        indices = {}
+        for column, word in itertools.product(range(PANEL // self.isa.lanes), range(8 // grid.entry_size)):
+            low_bytes = e.add(words, I64(word * WORD_ROW + 4 * self.isa.lanes * column))
+            first_bit = self.form.subscale_bits + word * width
+            high_bits = self._bits(self._tag(block, column), first_bit, width) if width else None
+            indices[word, column] = grid_lookup.StoredIndices(e, grid, self.isa, low_bytes, high_bits)
+        return indices
 
     def _small_floats(self, words: Value, bit: int) -> Value:
         """The fp4 or fp8 codes at this bit of both halves of each word, as float16."""
