@@ -318,6 +318,8 @@ class Activation:
     """With g = min(gate, gate_limit): min(g * share(g), limit) * (clamp(up, -up_limit, up_limit) + up_offset).
 
     share(g) is sigmoid(slope * g + cubic * g^3), or with `normal` the normal distribution function.
+    With the caps, which go together and with a plain sigmoid, the factor g is gate_cap * tanh(g / gate_cap), and up is
+    bounded likewise.
     """
 
     slope: float = 1.0
@@ -327,6 +329,8 @@ class Activation:
     limit: float = NO_LIMIT
     up_limit: float = NO_LIMIT
     up_offset: float = 0.0
+    gate_cap: float = 0.0
+    up_cap: float = 0.0
 
 
 SWIGLU = Activation()

@@ -93,11 +93,20 @@ def apply_factors_and_biases(sums: tl.tensor, panels: tl.tensor, columns: tl.ten
 
 
 @triton.jit
+def _soft_cap(x: tl.tensor, CAP: tl.constexpr) -> tl.tensor:
+    """CAP * tanh(x / CAP)."""
+    return CAP - 2 * CAP / (1 + tl.exp(x * (2 / CAP)))
+
+
+@triton.jit
 def activate(gate: tl.tensor, up: tl.tensor, KIND: tl.constexpr) -> tl.tensor:
     """See `Activation` in cpu_kernels/layout.py. A NaN passes every limit."""
     if KIND.gate_limit < 1e38:
         gate = tl.where(gate > KIND.gate_limit, KIND.gate_limit, gate)
-    if KIND.normal:
+    if KIND.gate_cap != 0:
+        gate = _soft_cap(gate, KIND.gate_cap) / (1 + tl.exp(gate * -KIND.slope))
+        up = _soft_cap(up, KIND.up_cap)
+    elif KIND.normal:
         gate *= 0.5 + 0.5 * tl.erf(gate * 0.5**0.5)
     elif KIND.cubic != 0:
         gate /= 1 + tl.exp(gate * (-KIND.slope - KIND.cubic * gate * gate))

@@ -36,6 +36,9 @@ def activate(kind: Activation, gate: Tensor, up: Tensor) -> Tensor:
     largest = torch.finfo(gate.dtype).max
     gate = gate.clamp(max=min(largest, kind.gate_limit))
     opening = torch.special.ndtr(gate) if kind.normal else torch.sigmoid(gate * (kind.slope + kind.cubic * gate * gate))
+    if kind.gate_cap:
+        gate = kind.gate_cap * torch.tanh(gate / kind.gate_cap)
+        up = kind.up_cap * torch.tanh(up / kind.up_cap)
     activated = (gate * opening).clamp(max=min(largest, kind.limit))
     up_limit = min(largest, kind.up_limit)
     return activated * (up.clamp(-up_limit, up_limit) + kind.up_offset)

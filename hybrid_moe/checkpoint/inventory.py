@@ -230,6 +230,17 @@ class Inventory:
         matrices = zip(gates, ups, downs, strict=True)
         return [self._register_expert(f"{block}.experts.{index}", *three) for index, three in enumerate(matrices)]
 
+    def end_to_end(self, block: str, names: Sequence[str], count: int, hidden: int, intermediate: int) -> list[Expert]:
+        """A layer's experts, from floats [count * intermediate, hidden] each for gate, up and the transposed down."""
+        self._recently_taken.clear()
+        tensors = [self.take(f"{block}.{name}", (count * intermediate, hidden)) for name in names]
+        experts = []
+        for index in range(count):
+            gate, up, down = (tensor.rows(index * intermediate, intermediate) for tensor in tensors)
+            matrices = float_matrix(gate), float_matrix(up), float_matrix(transposed(down))
+            experts.append(self._register_expert(f"{block}.{index}", *matrices))
+        return experts
+
     def close(self, layers: int, extra_layers: bool) -> None:
         """Refuse tensors that were not taken, but for those that hold nothing a forward pass needs."""
         unused = [name for name in self.unclaimed if self.in_decoder(name) and not HARMLESS.match(name)]

@@ -62,6 +62,9 @@ _RANGES = {
     "vocab_size": _SIZE,
 }
 _MAY_BE_INFINITE = "time_step_limit", "time_step_max"
+_WHY_NOT_DOGE = (
+    "its experts are single rows of a table, and in transformers its routing makes a token depend on later ones"
+)
 
 
 def _settings(section: dict[str, Any], depth: int = 0) -> Iterator[tuple[str, Any]]:
@@ -88,6 +91,10 @@ def _decoder_section(raw: dict[str, Any]) -> dict[str, Any]:
 
 def check_values(raw: dict[str, Any], origin: str = "config.json") -> None:
     """Refuse numbers with which a model would load and write nonsense, or transformers would never finish."""
+    if raw.get("model_type") == "doge" and raw.get("is_moe"):
+        raise family_refusal("doge", _WHY_NOT_DOGE)
+    if raw.get("model_type") == "doge":  # its config counts experts even then
+        raise dense_refusal("doge")
     for key, value in _settings(raw):
         if key == "num_hidden_layers" and isinstance(value, int) and value > MAX_LAYERS:  # of a vision tower too
             raise CheckpointError(f"{origin} gives {key} = {value}, over {MAX_LAYERS}. Use the checkpoint's own.")
@@ -105,6 +112,10 @@ def check_values(raw: dict[str, Any], origin: str = "config.json") -> None:
 
 def has_experts(raw: dict[str, Any]) -> bool:
     return any(value and ("expert" in key or "moe" in key) for key, value in _settings(raw))
+
+
+def dense_refusal(model_type: str) -> CheckpointError:
+    return CheckpointError(f"The model_type {quoted(model_type)} is a dense model, with no experts. Use an MoE model.")
 
 
 def family_refusal(model_type: str, reason: str) -> CheckpointError:
@@ -140,6 +151,8 @@ def whole_config(raw: dict[str, Any]) -> Any:
                 settings[key] = {name: value for name, value in settings[key].items() if not name.startswith("mrope")}
     elif settings["model_type"] not in CONFIG_MAPPING or "thinker_config" in settings:
         settings = decoder
+    if decoder_type == "dbrx" and not settings.get("rope_parameters"):  # transformers would take its default base
+        settings.setdefault("rope_theta", (settings.get("attn_config") or {}).get("rope_theta"))
     if settings.get("model_type") not in CONFIG_MAPPING:
         raise family_refusal(raw["model_type"], "transformers does not know it, unless a newer release does")
     return AutoConfig.for_model(**settings)

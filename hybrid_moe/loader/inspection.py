@@ -10,11 +10,11 @@ from cpu_kernels.layout import Format
 from hybrid_moe.checkpoint.inventory import Inventory
 from hybrid_moe.checkpoint.lora import Adapters
 from hybrid_moe.checkpoint.matrix import load_formats
-from hybrid_moe.checkpoint.model_config import has_experts, text_config, with_rope_scaling
+from hybrid_moe.checkpoint.model_config import dense_refusal, has_experts, text_config, with_rope_scaling
 from hybrid_moe.checkpoint.source import Source, locate
 from hybrid_moe.checkpoint.synthetic import EstimatedInventory, SyntheticInventory
 from hybrid_moe.config import Config
-from hybrid_moe.errors import CheckpointError, ConfigError, one_line, quoted
+from hybrid_moe.errors import CheckpointError, ConfigError, one_line
 from hybrid_moe.loader.profile_file import check_origin
 from hybrid_moe.models.decoder_weights import DecoderWeights
 from hybrid_moe.models.families import FAMILIES
@@ -83,7 +83,7 @@ def _read_family(raw: dict[str, Any]) -> Family | None:
     if not isinstance(kind, str):
         raise CheckpointError("config.json has no model_type. Use a checkpoint in the format of transformers.")
     if kind not in FAMILIES and not has_experts(raw):
-        raise CheckpointError(f"The model_type {quoted(kind)} is a dense model, with no experts. Use an MoE model.")
+        raise dense_refusal(kind)
     try:
         config = text_config(raw)
         return FAMILIES[config.model_type](config) if config.model_type in FAMILIES else None

@@ -5,7 +5,7 @@ pytest.importorskip("triton")
 
 from torch.nn.functional import linear
 
-from cpu_kernels.layout import Format, Layout
+from cpu_kernels.layout import Activation, Format, Layout
 from gpu_kernels import handoff, matmul, plain_matvec, routing
 from gpu_kernels.target import target
 from hybrid_moe.backends.reference import routed_experts
@@ -81,15 +81,20 @@ def test_experts_on_8_bit_tensor_cores_lose_no_more_than_their_rounding(device, 
     assert row_error(found, expected) < {"int8": 0.04, "fp8": 0.08}[form.activations]
 
 
-@pytest.mark.parametrize("name", FORMULAS)
+def soft_capped(gate, up):
+    return 4 * (gate / 4).tanh() * gate.sigmoid() * 25 * (up / 25).tanh()
+
+
+@pytest.mark.parametrize("name", [*FORMULAS, "soft caps"])
 def test_each_activation_matches_float64(device, dtype, name):
+    activation = named_activation(name) if name in FORMULAS else Activation(gate_cap=4.0, up_cap=25.0)
     rng = torch.Generator().manual_seed(2)
-    layout, packed, (gates, ups, _) = random_experts(rng, 1, 64, 256, Format("int8"), False, named_activation(name))
+    layout, packed, (gates, ups, _) = random_experts(rng, 1, 64, 256, Format("int8"), False, activation)
     slots = matmul.Slots(torch.from_numpy(packed).to(device), torch.zeros(1).int().to(device), 1)
     x, ids = (8 * torch.randn(1, 64, generator=rng)).to(dtype), torch.zeros(1, 1).int().to(device)
     intermediate = torch.empty(1, 256, device=device, dtype=dtype)
     matmul.experts(layout, slots, x.to(device), ids, intermediate, intermediate.new_empty(1, 64))
-    expected = FORMULAS[name](x.double() @ gates[0].T, x.double() @ ups[0].T)
+    expected = FORMULAS.get(name, soft_capped)(x.double() @ gates[0].T, x.double() @ ups[0].T)
     torch.testing.assert_close(intermediate.cpu().double(), expected, rtol=torch.finfo(dtype).eps, atol=1e-3)
 
 

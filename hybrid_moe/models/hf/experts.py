@@ -15,6 +15,7 @@ _PART_NAMES = ("gate_proj", "up_proj", "down_proj"), ("w1", "w3", "w2")
 _QUANTIZED_STACK = re.compile(r"_(blocks|scales|scale_inv|activation_scale|bias)$")
 _AFTER_PARENT = re.compile(r"\.(?:experts\.|\w+(?:\.weight)?$)")  # what follows the module that holds a stack
 _KNOWN_OPERATIONS = {"Concatenate", "MergeModulelist", "Transpose", "Interleave"}
+_KNOWN_OPERATIONS |= {"Inkling2LoopDequantizeExperts"}  # which leaves floats as they are
 
 
 def _one_by_one(inventory: Inventory, block: Block, first: re.Match[str]) -> list[Expert]:

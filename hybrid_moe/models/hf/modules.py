@@ -14,6 +14,7 @@ from hybrid_moe.checkpoint.embedding import Embedding
 from hybrid_moe.checkpoint.loading import Loader, load_all
 from hybrid_moe.checkpoint.matrix import Projection
 from hybrid_moe.errors import CheckpointError, one_line, quoted
+from hybrid_moe.models.hf.rewiring import rewire
 from hybrid_moe.models.hf.skeleton import drop_towers, is_llama4
 from hybrid_moe.models.hf.weights import HfWeights
 from hybrid_moe.offload.layer_experts import LayerExperts
@@ -156,6 +157,7 @@ def _from_pretrained(weights: HfWeights, backend: Backend, our_modules: dict[str
 
     def construct(self: Any, *arguments: Any, **keywords: Any) -> None:
         base.__init__(self, *arguments, **keywords)
+        rewire(self)
         if "." in decoder:
             drop_towers(self, decoder)
         for name, module in our_modules.items():

@@ -16,9 +16,10 @@ from hybrid_moe.checkpoint.activations import NAMES, RELU, named_activation
 from hybrid_moe.checkpoint.model_config import family_refusal, whole_config
 from hybrid_moe.config import MAX_EXPERTS
 from hybrid_moe.errors import CheckpointError, one_line
+from hybrid_moe.models.hf.rewiring import rewire
 
 _TOP_K_KEYS = "num_experts_per_tok", "num_experts_per_token", "moe_topk", "moe_top_k", "moe_k", "top_k_experts"
-_LAYER = re.compile(r"(?P<decoder>.*?)\.layers\.(?P<index>\d+)\.")
+_LAYER = re.compile(r"(?P<decoder>.*?)\.(?:layers|blocks)\.(?P<index>\d+)\.")
 _PROBES = -900.0, -9, -2, -1, 0.3, 2, 9, 900  # on both sides of every clamp
 
 
@@ -55,6 +56,11 @@ class Skeleton(NamedTuple):
         return next(name for name, module in self.model.named_modules() if module is table)
 
     @property
+    def depth(self) -> int:
+        decoder = self.model.get_submodule(self.decoder)
+        return len(decoder.layers if hasattr(decoder, "layers") else decoder.blocks)
+
+    @property
     def head(self) -> str:
         """The name of the output layer, or "" if it has none of its own."""
         return next((name for name, _ in self.model.named_modules() if name.endswith("lm_head")), "")
@@ -84,14 +90,16 @@ def _their_activation(experts: Any, gate: Tensor, up: Tensor) -> Tensor:
 
 
 def _activation(experts: Any) -> Activation:
-    """Whichever of ours gives the same values. Limits and slopes are among the module's own numbers."""
+    """Whichever of ours gives the same values. Limits and slopes are among the numbers in its modules."""
     probes = torch.tensor(_PROBES, dtype=torch.float32, device="cpu")
     gate, up = torch.cartesian_prod(probes, probes).T[:, :, None]
     if not getattr(experts, "has_gate", True):
         up = gate
     expected = _their_activation(experts, gate, up)
-    numbers = [7.0, *(float(value) for value in vars(experts).values() if type(value) in (int, float) and value > 0)]
+    attributes = (value for module in experts.modules() for value in vars(module).values())
+    numbers = [7.0, *(float(value) for value in attributes if type(value) in (int, float) and value > 0)]
     candidates = [named_activation(*arguments) for arguments in itertools.product(NAMES, numbers, numbers)]
+    candidates += [Activation(gate_cap=first, up_cap=second) for first, second in itertools.product(numbers, numbers)]
     for candidate in [*candidates, RELU]:
         if not expected.is_meta and torch.allclose(expected, activate(candidate, gate, up), atol=1e-5):
             return candidate
@@ -181,10 +189,11 @@ def _build(raw: dict[str, Any]) -> Skeleton:
         raise _UnsupportedError("it has an encoder")
     with torch.device("meta"):
         model = _instantiate(copy.deepcopy(config))
+    rewire(model)
     decoder, blocks = _find_experts(model)
     if "." in decoder:
         drop_towers(model, decoder)
-    return Skeleton(text_config, model, decoder, blocks, _top_k(text_config))
+    return Skeleton(text_config, model, decoder, blocks, _top_k(getattr(text_config, "ffn_config", text_config)))
 
 
 def build_skeleton(raw: dict[str, Any]) -> Skeleton:

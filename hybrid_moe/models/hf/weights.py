@@ -20,6 +20,7 @@ from hybrid_moe.config import Config
 from hybrid_moe.errors import CheckpointError, quoted
 from hybrid_moe.models.hf.experts import take_experts
 from hybrid_moe.models.hf.names import TensorNames
+from hybrid_moe.models.hf.rewiring import StandIn
 from hybrid_moe.models.hf.skeleton import Block, Skeleton
 from hybrid_moe.models.spec import ModelSpec
 from hybrid_moe.models.weights import ModelWeights
@@ -68,13 +69,13 @@ class HfWeights(ModelWeights):
         self._stored_as = {target.name: name for name, target in self._names.targets.items() if not target.converter}
 
         first_block = skeleton.blocks[min(skeleton.blocks)]
-        depth = len(skeleton.model.get_submodule(skeleton.decoder).layers)
+        depth = skeleton.depth
         self.spec = ModelSpec(
             family=re.sub("For(CausalLM|ConditionalGeneration)$", "", type(skeleton.model).__name__),
             depth=depth,
             experts=first_block.experts,
             top_k=skeleton.top_k,
-            vocabulary=skeleton.config.vocab_size,
+            vocabulary=getattr(skeleton.config, "unpadded_vocab_size", None) or skeleton.config.vocab_size,
             context_limit=getattr(skeleton.config, "max_position_embeddings", None) or 1 << 20,
             dense_layers=frozenset(range(depth)) - skeleton.blocks.keys(),
         )
@@ -95,7 +96,11 @@ class HfWeights(ModelWeights):
         self.dense = [projection.matrices[0] for name, projection in self.linears.items() if name != self.head]
 
     def _take_experts(self, index: int, block: Block) -> tuple[Expert, ...]:
-        stored = take_experts(self._inventory, self._names.targets, block, self.skeleton.config.model_type)
+        module = self.skeleton.model.get_submodule(block.module)
+        if isinstance(module, StandIn) and not self._inventory.has_under(f"{block.module}.0"):  # as `quantize` writes
+            stored = module.take(self._inventory, block.module)
+        else:
+            stored = take_experts(self._inventory, self._names.targets, block, self.skeleton.config.model_type)
         experts = [replace(expert, activation=block.activation).quantized(self._expert_format) for expert in stored]
         return uniform(experts, index)
 

@@ -14,6 +14,8 @@ from tests.models.families import moe_families, random_model, tiny_config, typic
 
 EXACT = {"device": "cpu", "moe_backend": "torch"}
 PROMISED = "llama4_text gemma4_text deepseek_v4 deepseek_v32 glm_moe_dsa nemotron_h longcat_flash"
+PROMISED += " dbrx jetmoe inkling2_text inkling2_loop_text minimax"
+REFUSED = {"doge": "depend on later ones"}
 
 
 @pytest.mark.parametrize("family", moe_families())
@@ -23,11 +25,11 @@ def test_every_moe_family_of_transformers_matches_or_is_refused(tmp_path, family
     except Exception as fault:
         assert family not in [*PROMISED.split(), *FAMILIES]
         pytest.skip(f"the common tiny sizes do not suit it ({type(fault).__name__})")
-    try:
-        model = hybrid_moe.load(tmp_path, chunked_prefill_size=16, **EXACT)
-    except CheckpointError as refusal:
-        assert family not in [*PROMISED.split(), *FAMILIES], refusal
+    if family in REFUSED:
+        with pytest.raises(CheckpointError, match=REFUSED[family]):
+            hybrid_moe.load(tmp_path, **EXACT)
         return
+    model = hybrid_moe.load(tmp_path, chunked_prefill_size=16, **EXACT)
     assert error(model(ids), expected) < 1e-4
     assert error(token_by_token(model, ids[0], prompt=34), expected[0, 33:]) < 1e-4
 
@@ -41,6 +43,32 @@ def test_our_kernels_run_its_experts_and_scale_them_once(tmp_path, settings, cap
     assert typical_error(token_by_token(model, ids[0, :5], prompt=1), expected[0, :5]) < 0.03
     assert "slower path" in caplog.text and model.stats()["layers"][1]["misses"] > 0
     assert not [name for name, _ in model._session.runner._model.named_parameters() if "proj" in name]
+
+
+def test_our_kernels_soft_cap_the_gate_and_up(tmp_path):
+    if "inkling2_text" not in transformers.CONFIG_MAPPING:
+        pytest.skip("this version of transformers lacks it")
+    ids, expected = write_family(tmp_path, "inkling2_text", num_hidden_layers=2, num_experts_per_tok=8)
+    assert error(hybrid_moe.load(tmp_path, device="cpu")(ids), expected) < 0.03
+
+
+@pytest.mark.parametrize("family", ["dbrx", "jetmoe"])
+def test_experts_outside_the_interface_are_converted_and_planned(tmp_path, family):
+    folder = tmp_path / "model"
+    ids, expected = write_family(folder, family)
+    write_tokenizer(folder)
+    assert (
+        main(f"quantize {folder} --quantize int8 --quantize-group-size channel --output {tmp_path}/small".split()) == 0
+    )
+    assert 1e-3 < typical_error(hybrid_moe.load(tmp_path / "small", **EXACT)(ids), expected) < 0.04
+    (folder / "model.safetensors").unlink()
+    assert main(f"plan {folder} --gpu-memory 1G --ram-bandwidth 50 --gpu-bandwidth 500".split()) == 0
+
+
+def test_dbrx_takes_the_base_of_its_rope_from_where_it_is_published(tmp_path):
+    ids, expected = write_family(tmp_path, "dbrx")
+    edit_json(tmp_path / "config.json", rope_parameters=None)
+    assert error(hybrid_moe.load(tmp_path, **EXACT)(ids), expected) < 1e-4
 
 
 @pytest.mark.parametrize(("family", "reused"), [("flex_olmo", [0, 30, 10]), ("lfm2_moe", [0, 0, 0])])
