@@ -60,6 +60,7 @@ class Inventory:
         self.unclaimed = set(tensors)
         self.matrices: dict[str, Matrix] = {}  # all that were handed out, by module
         self.in_matrices: set[str] = set()  # the tensors that they came from
+        self.in_row_tables: set[str] = set()
         self._adapters = adapters
         self._recently_taken: list[str] = []
         self._sorted_names = sorted(tensors)
@@ -141,6 +142,7 @@ class Inventory:
         dtypes = [stored_type] if stored_type in FLOATS else ["float8_e4m3fn"]
         shards = [self.take(name, (count, width), dtypes) for name, count in zip(names, counts or [rows], strict=True)]
         scale = None if stored_type in FLOATS else self.take(f"{module}.weight_scale", (1,))
+        self.in_row_tables.update(names)
         return RowTable(module, shards, scale)
 
     def _register(self, module: str, matrix: Matrix, interleaved: bool = False) -> Matrix:

@@ -182,7 +182,7 @@ class Conversion:
             entry = inventory.tensors[name]
             if name in inventory.unclaimed and (self._model.is_extra(name) or name.endswith(".inv_freq")):
                 continue
-            if entry.dtype not in (*FLOATS, "int32", "int64"):
+            if entry.dtype not in (*FLOATS, "int32", "int64") and name not in inventory.in_row_tables:
                 raise CheckpointError(
                     f"{quoted(name)} has type {entry.dtype}, which is not converted. Use 16-bit weights."
                 )

@@ -117,7 +117,26 @@ class Glm5(Nemotron):
     BLOCK = "model.layers.4"
 
 
+class Glm53(Nemotron):
+    """Its head has one stream. With plain residual connections, transformers' four streams all stay equal to it."""
+
+    HEAD: ClassVar = {"num_hidden_layers": 1, "layer_types": ["full_attention"], "mlp_layer_types": ["sparse"]}
+    BLOCK = "model.language_model.layers.4"
+    RENAMES: ClassVar = {
+        "model.language_model.layers.0.": f"{BLOCK}.",
+        "model.language_model.norm.": f"{BLOCK}.shared_head.norm.",
+    }
+
+    def add_weights(self):
+        super().add_weights()
+        self.tensors = {name: tensor for name, tensor in self.tensors.items() if ".hc_" not in name}
+        (layer,) = self.head.model.language_model.layers
+        for connection in (layer.attn_hc, layer.ffn_hc):
+            connection.forward = lambda streams: (torch.ones(streams.shape[:3]), torch.eye(4), streams[:, :, 0])
+
+
 REFERENCES = {"deepseek_v4": DeepSeekV4, "qwen4_exp_text": Qwen38, "nemotron_h latent": Nemotron, "glm_moe_dsa": Glm5}
+REFERENCES["glm5_next_text"] = Glm53
 
 
 @pytest.mark.parametrize("case", REFERENCES)

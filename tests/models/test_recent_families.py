@@ -10,7 +10,8 @@ import torch
 import transformers
 
 import hybrid_moe
-from tests.checkpoints import edit_tensors, error, token_by_token
+from hybrid_moe.cli import main
+from tests.checkpoints import edit_tensors, error, token_by_token, write_tokenizer
 from tests.engine.scripting import EXACT, scripted, worst_error
 from tests.models.families import random_model, tiny_config, typical_error
 from tests.models.hf.wrappers import Builder, wrapper_model
@@ -163,7 +164,7 @@ def test_long_chunks_pass_through_scratch_pages_beside_another_sequence(tmp_path
     assert any(chunk.window_moves for call in scheduler.runner.run.call_args_list for chunk in call.args[0])
 
 
-def test_an_fp8_ngram_table_is_read_from_disk_by_row(write, tmp_path):
+def test_an_fp8_ngram_table_is_read_from_disk_by_row_and_converted_as_it_is(write, tmp_path):
     folder, ids, _ = write("qwen4_exp_text")
     plain, fp8 = (shutil.copytree(folder, tmp_path / name) for name in ("plain", "fp8"))
 
@@ -178,6 +179,11 @@ def test_an_fp8_ngram_table_is_read_from_disk_by_row(write, tmp_path):
     edit_tensors(fp8, functools.partial(round_table, keep_fp8=True))
     model = load(fp8, **EXACT)
     assert torch.equal(model(ids[None, :9]), load(plain, **EXACT)(ids[None, :9]))
+
+    write_tokenizer(fp8)
+    assert main(f"quantize {fp8} --quantize int8 --quantize-group-size channel --output {tmp_path}/int8".split()) == 0
+    converted = load(tmp_path / "int8", **EXACT)(ids[None, :9])
+    assert torch.equal(converted, load(plain, quantize="int8", quantize_group_size="channel", **EXACT)(ids[None, :9]))
 
     (fp8 / "model.safetensors").write_bytes(b"")
     with pytest.raises(hybrid_moe.CheckpointError, match="cut off"):
