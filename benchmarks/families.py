@@ -7,6 +7,7 @@ Targets: at most 1.3 times the bytes' time, plus 1.5 ms; `plan` within 15%.
 
 import argparse
 import gc
+import statistics
 from typing import Any
 
 import torch
@@ -23,7 +24,8 @@ from hybrid_moe.tools.machine import Machine
 from hybrid_moe.tools.planning import Outlook, outlook
 from hybrid_moe.tools.shapes import synthetic_config
 
-_DECODED_TOKENS = 48
+_ROUNDS = 3
+_DECODED_TOKENS = 24
 _EXPERT_COUNT_KEYS = "num_experts", "num_local_experts", "n_routed_experts"  # a family reads one of them
 
 
@@ -50,12 +52,20 @@ def cut_config(name: str) -> dict[str, Any]:
 def report_decode(
     name: str, runner: Runner, needs: MemoryNeeds, forced: measuring.ForcedRouting, expected: Outlook
 ) -> None:
-    decode = measuring.time_decode(runner, 16, _DECODED_TOKENS, forced)
-    ram_bandwidth = measuring.plain_read(runner)
+    """Decoding and the plain read take turns, since a shared host's bandwidth drifts. Each counts with its median."""
+    decodes = []
+    ram_bandwidths = []
+    for _ in range(_ROUNDS):
+        decodes.append(measuring.time_decode(runner, 16, _DECODED_TOKENS, forced))
+        ram_bandwidths.append(measuring.plain_read(runner))
+    decodes.sort(key=lambda each: each.seconds)
+    decode = decodes[_ROUNDS // 2]
+    ram_bandwidth = statistics.median(ram_bandwidths)
     ideal_seconds = decode.cpu_expert_bytes / ram_bandwidth + (needs.dense + 2 * needs.state) / gpu_read()
     target_seconds = 1.3 * ideal_seconds + 1.5e-3
     print(
-        f"{name}: {1e3 * decode.seconds:.2f} ms, {1e3 * decode.cpu_expert_seconds:.2f} of them in CPU experts; "
+        f"{name}: {1e3 * decode.seconds:.2f} ms ({1e3 * decodes[0].seconds:.2f} to {1e3 * decodes[-1].seconds:.2f}), "
+        f"{1e3 * decode.cpu_expert_seconds:.2f} of them in CPU experts; "
         f"target {1e3 * target_seconds:.2f} at {ram_bandwidth / 1e9:.0f} GB/s; "
         f"plan {expected.tokens_per_second * decode.seconds - 1:+.0%} in speed",
         flush=True,

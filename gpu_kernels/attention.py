@@ -17,6 +17,7 @@ from gpu_kernels.target import await_inputs, chain, target
 
 PAGE = tl.constexpr(64)  # positions in a page
 _MOST_SPLITS = 64  # of one token's pages
+_MERGED_COLUMNS = 128  # in a program. More would not fit its registers
 _FEW_ROWS = 32  # a smaller tile, for steps that check a few drafts
 _LOG2_E = tl.constexpr(1.4426950408889634)
 # These are slices of one buffer, at offsets that follow the batch. Triton would compile a kernel for each alignment.
@@ -121,11 +122,11 @@ def _store_tokens(
 @triton.jit(do_not_specialize=["splits"])
 def _merge(
     partials: tl.tensor, log_sums: tl.tensor, out: tl.tensor, splits: tl.tensor, DIM: tl.constexpr,
-    MOST_SPLITS: tl.constexpr, CHAINED: tl.constexpr,
+    COLUMNS: tl.constexpr, MOST_SPLITS: tl.constexpr, CHAINED: tl.constexpr,
 ) -> None:  # fmt: skip
     head = tl.program_id(0)
     split = tl.arange(0, MOST_SPLITS)[:, None]
-    lanes = tl.arange(0, triton.next_power_of_2(DIM))
+    lanes = tl.program_id(1) * COLUMNS + tl.arange(0, COLUMNS)
     rows = head * splits + split
     await_inputs(CHAINED)
     logs = tl.load(log_sums + rows, mask=split < splits, other=-float("inf"))
@@ -252,7 +253,8 @@ def empty_partials(rows: int, splits: int, dim: int, device: torch.device) -> Pa
 
 def merge(partials: Partials, out: Tensor) -> None:
     rows, splits, dim = partials.outputs.shape
-    _merge[(rows,)](*partials, out, splits, DIM=dim, MOST_SPLITS=_MOST_SPLITS, num_warps=4, **chain(out.device))
+    columns = min(_MERGED_COLUMNS, triton.next_power_of_2(dim))
+    _merge[rows, triton.cdiv(dim, columns)](*partials, out, splits, dim, columns, _MOST_SPLITS, **chain(out.device))
 
 
 def attention(

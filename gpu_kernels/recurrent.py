@@ -30,15 +30,21 @@ def _convolve(
     TOKENS: tl.constexpr, CHAINED: tl.constexpr,
 ) -> None:  # fmt: skip
     """Only a run's first program reads its tail, so that one may replace it."""
-    await_inputs(CHAINED)
     TAIL: tl.constexpr = TAPS - 1
+    channels = tl.program_id(2) * _PROGRAM_CHANNELS + tl.arange(0, _PROGRAM_CHANNELS)[None, :]
+    weights = ()
+    for tap in tl.static_range(TAPS):
+        weights += (tl.load(filters + tap * CHANNELS + channels, mask=channels < CHANNELS),)  # type: ignore[assignment]
+    sums = tl.zeros((TOKENS, _PROGRAM_CHANNELS), tl.float32)
+    if bias is not None:
+        sums += tl.load(bias + channels, mask=channels < CHANNELS)
+    await_inputs(CHAINED)
     run = runs + 3 * tl.program_id(1)
     first = tl.load(run).to(tl.int64)
     count = tl.load(run + 1)
     slot = tl.load(run + 2)
     if tl.program_id(0) * TOKENS >= count:
         return
-    channels = tl.program_id(2) * _PROGRAM_CHANNELS + tl.arange(0, _PROGRAM_CHANNELS)[None, :]
     tokens = tl.program_id(0) * TOKENS + tl.arange(0, TOKENS)[:, None]
     mask = (tokens < count) & (channels < CHANNELS)
     fresh = tl.load(positions + first) == 0
@@ -46,23 +52,20 @@ def _convolve(
     inputs = x + first * WIDTH + channels
     tail = tails + slot * (TAIL * CHANNELS) + channels
 
-    sums = tl.zeros((TOKENS, _PROGRAM_CHANNELS), tl.float32)
-    if bias is not None:
-        sums += tl.load(bias + channels, mask=channels < CHANNELS)
+    # All loads go out before the first store, which they would otherwise wait for.
+    taps = tl.arange(0, triton.next_power_of_2(TAIL))[:, None]
+    in_tail = (taps < TAIL) & (channels < CHANNELS) & (tl.program_id(0) == 0)
+    new_tail = _inputs(inputs, tail, count + taps - TAIL, in_tail, fresh, WIDTH, CHANNELS, TAIL)
+    by_tap = ()
     for tap in tl.static_range(TAPS):
-        weights = tl.load(filters + tap * CHANNELS + channels, mask=channels < CHANNELS)
-        values = _inputs(inputs, tail, tokens + tap - TAIL, mask, fresh, WIDTH, CHANNELS, TAIL)
-        sums += weights * values
+        by_tap += (_inputs(inputs, tail, tokens + tap - TAIL, mask, fresh, WIDTH, CHANNELS, TAIL),)  # type: ignore[assignment]
+    for tap in tl.static_range(TAPS):
+        sums += weights[tap] * by_tap[tap]
         if tap > 0:  # all of a token's inputs but the oldest are the tail after it
-            tl.store(tails + (snapshot * TAIL + tap - 1) * CHANNELS + channels, values, mask=mask & (snapshot >= 0))
+            tl.store(tails + (snapshot * TAIL + tap - 1) * CHANNELS + channels, by_tap[tap], mask & (snapshot >= 0))
     tl.store(out + (first + tokens) * CHANNELS + channels, sums / (1 + tl.exp(-sums)), mask=mask)
-
-    if tl.program_id(0) == 0:
-        taps = tl.arange(0, triton.next_power_of_2(TAIL))[:, None]
-        in_tail = (taps < TAIL) & (channels < CHANNELS)
-        new_tail = _inputs(inputs, tail, count + taps - TAIL, in_tail, fresh, WIDTH, CHANNELS, TAIL)
-        tl.debug_barrier()
-        tl.store(tail + taps * CHANNELS, new_tail, mask=in_tail)
+    tl.debug_barrier()
+    tl.store(tail + taps * CHANNELS, new_tail, mask=in_tail)
 
 
 @triton.jit
@@ -140,8 +143,8 @@ def convolve(
     tokens, width = x.shape
     taps, channels = filters.shape
     out = x.new_empty(tokens, channels)
-    block = max(8, triton.next_power_of_2(taps))
     longest_run = tokens - len(runs) + 1
+    block = 1 if longest_run == 1 else max(8, triton.next_power_of_2(taps))
     grid = triton.cdiv(longest_run, block), len(runs), triton.cdiv(channels, _PROGRAM_CHANNELS.value)
     sizes = width, channels, taps, block
     _convolve[grid](x, filters, tails, bias, runs, positions, snapshots, out, *sizes, **chain(x.device))

@@ -60,11 +60,11 @@ def _row_pointers(
 def _rotate(
     x: tl.tensor, positions: tl.tensor, table: tl.tensor, TOKEN_STRIDE: tl.constexpr, HEAD_STRIDE: tl.constexpr,
     HEADS: tl.constexpr, HALF: tl.constexpr, INTERLEAVED: tl.constexpr, INVERSE: tl.constexpr, RATIO: tl.constexpr,
-    CHAINED: tl.constexpr,
+    PROGRAM_HEADS: tl.constexpr, CHAINED: tl.constexpr,
 ) -> None:  # fmt: skip
     await_inputs(CHAINED)
     token = tl.program_id(0)
-    heads = tl.arange(0, triton.next_power_of_2(HEADS))[:, None]
+    heads = tl.program_id(1) * PROGRAM_HEADS + tl.arange(0, PROGRAM_HEADS)[:, None]
     pairs = tl.arange(0, triton.next_power_of_2(HALF))[None, :]
     mask = (heads < HEADS) & (pairs < HALF)
     turns = table + tl.load(positions + token) // RATIO * RATIO * (2 * HALF) + pairs
@@ -84,7 +84,9 @@ def _rotate(
 def rotate(x: Tensor, positions: Tensor, table: Tensor, interleaved: bool, inverse: bool, ratio: int) -> None:
     tokens, heads, rotary = x.shape
     shape = x.stride(0), x.stride(1), heads, rotary // 2
-    _rotate[(tokens,)](x, positions, table, *shape, interleaved, inverse, ratio, **chain(x.device))
+    program_heads = 4 if target(x.device).native else triton.next_power_of_2(heads)  # a pair or so for each thread
+    grid = tokens, triton.cdiv(heads, program_heads)
+    _rotate[grid](x, positions, table, *shape, interleaved, inverse, ratio, program_heads, **chain(x.device))
 
 
 @triton.jit(do_not_specialize=_PLACES)

@@ -14,6 +14,7 @@ from hybrid_moe.placement.profile import Picks, hit_rate
 CPU_EFFICIENCY = 0.9  # the fraction of a plain read that the kernels reach
 _GPU_EFFICIENCY = 0.8
 _LAYER_SECONDS = 30e-6  # small kernels and the hand-off, in a decode step
+_STREAMS_SECONDS = 35e-6  # more, in a layer with hyper-connections
 _TOKEN_SECONDS = 550e-6  # sampling and the launch
 _PYTHON_SECONDS = 600e-6  # a layer, where a step cannot be replayed as a CUDA graph
 _PREFILL_LAYER_SECONDS = 800e-6  # attention and the hand-off, in which no expert is read
@@ -53,6 +54,7 @@ class Workload:
     top_k: int
     expert_parameters: int  # of one expert
     dense_parameters: int  # of all layers
+    streams: int = 1  # residual streams
 
 
 class Network(NamedTuple):
@@ -84,7 +86,8 @@ def decode_seconds(workload: Workload, hit_rates: HitRates, cpu: CpuRates, gpu: 
     """For one token of one sequence."""
     needs = workload.needs
     device_bytes = _GPU_EFFICIENCY * gpu.memory_bytes if gpu else cpu.dense_bytes
-    seconds = _TOKEN_SECONDS + needs.depth * _LAYER_SECONDS + needs.dense / device_bytes
+    layer_seconds = _LAYER_SECONDS + (_STREAMS_SECONDS if workload.streams > 1 else 0)
+    seconds = _TOKEN_SECONDS + needs.depth * layer_seconds + (needs.dense + 2 * needs.state) / device_bytes
     for layer, size in needs.layers.items():
         picked_bytes = workload.top_k * size.expert_bytes
         gpu_seconds = hit_rates[layer] * picked_bytes / device_bytes
