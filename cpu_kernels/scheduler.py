@@ -2,8 +2,8 @@
 
 A job is a run of stages that ends with a null kernel. A stage is a number of calls of `kernel(arguments, task,
 scratch)`. That number is read from memory when the stage opens, so an earlier stage can decide it. Each worker gets a
-contiguous share of a stage's tasks, so that it streams through memory, and then steals tasks from the far end of other
-shares. There is no barrier: whoever finishes a stage's last task opens the next stage, so a worker that is slow or
+contiguous share of a stage's tasks, so that it streams through memory, and then steals the far half of another
+share. There is no barrier: whoever finishes a stage's last task opens the next stage, so a worker that is slow or
 descheduled delays only the tasks it holds. A worker that has nothing to claim prefetches the weights that it expects to
 read next, so that the RAM does not idle between stages, or while the GPU has its turn.
 
@@ -51,6 +51,7 @@ REMAINING = 5 * LINE  # its unfinished tasks
 ALARM = 6 * LINE  # the futex on which workers sleep
 SLEEPERS = 7 * LINE
 SHARES = 8 * LINE  # a line for each worker: its first unclaimed task in the high 32 bits, and its end in the low ones
+_STOLEN = 8  # the offset in that line of a second such run: the tasks that the worker has stolen
 
 # An idle worker prefetches its ranges in order: two for the next stage, and then those of a hint.
 NEXT_STAGE_RANGES = 0
@@ -59,8 +60,6 @@ HINT_RANGES = 2
 _HOUR_NS = 3600 * 10**9
 _TIME_SLICE_NS = 300_000
 _PREFETCH_STEP = 1024  # bytes between two looks for work
-_STOLEN_PART = 4  # of what is left of a share
-_MOST_STOLEN = 8
 _SPINS_BETWEEN_STEALS = 64
 _SPINS_BETWEEN_YIELDS = 1024
 
@@ -88,6 +87,8 @@ def _join_stage(scratch: int) -> None:
     """Forget what another stage left in the scratch."""
     header_at(scratch).gathered_unit = -1
     header_at(scratch).decoded_panel = 0
+    header_at(scratch).later_weights = 0
+    header_at(scratch).has_tiles = 0
 
 
 @helper
@@ -138,48 +139,77 @@ def _open(pool: int, address: int, scratch: int) -> None:
 
 
 @helper
-def _claim(share: int, is_own: bool) -> tuple[int, int]:
-    """The first and the end of some tasks of the open stage, which cannot end while they are held: no claim is stale.
+def _length(run: int) -> int:
+    return (run & 0xFFFFFFFF) - (run >> 32)
 
-    A thief takes a few from the far end at once, since neighbouring tasks run much faster in order.
-    """
+
+@helper
+def _claim(share: int) -> int:
+    """The first task of one of this worker's runs, or -1. A stage cannot end while one is held: no claim is stale."""
     while True:
         word = load_acquire(share)
-        first = word >> 32
-        end = word & 0xFFFFFFFF
-        if first >= end:
-            return 0, 0
-        if is_own:
-            if replace_if(share, word, word + (1 << 32)):
-                return first, first + 1
-        else:
-            count = min(1 + (end - first) // _STOLEN_PART, _MOST_STOLEN)
-            if replace_if(share, word, word - count):
-                return end - count, end
+        if _length(word) <= 0:
+            return -1
+        if replace_if(share, word, word + (1 << 32)):
+            return word >> 32
+
+
+@helper
+def _long_run(pool: int, rank: int) -> int:
+    """The address of another worker's run that is at least half as long as any, or 0. Neighbours come first."""
+    workers = settings_at(pool).workers
+    chosen = 0
+    chosen_length = 0
+    for distance in range(1, workers):
+        share = pool + SHARES + LINE * ((rank + distance) % workers)
+        for run in range(share, share + 2 * _STOLEN, _STOLEN):
+            length = _length(load_acquire(run))
+            if length > 2 * chosen_length:
+                chosen = run
+                chosen_length = length
+    return chosen
+
+
+@helper
+def _steal(pool: int, rank: int) -> int:
+    """Take the far half of a long run, and claim its first task. Or return -1.
+
+    A thief must first gather an expert's rows and wait for weights that it has not prefetched, so it steals seldom and
+    much. Others may steal from that in turn.
+    """
+    while True:
+        run = _long_run(pool, rank)
+        if not run:
+            return -1
+        word = load_acquire(run)
+        count = (_length(word) + 1) // 2
+        if count > 0 and replace_if(run, word, word - count):
+            end = word & 0xFFFFFFFF
+            store_release(pool + SHARES + LINE * rank + _STOLEN, (end - count + 1) << 32 | end)
+            return end - count
 
 
 @helper
 def _work(pool: int, rank: int, scratch: int, steal: bool) -> bool:
     """Run tasks until none is left to claim. Without `steal`, start only if this worker's own share has one."""
-    workers = settings_at(pool).workers
+    share = pool + SHARES + LINE * rank
     finished = 0
     address = 0
-    for distance in range(workers):
-        share = pool + SHARES + LINE * ((rank + distance) % workers)
-        while True:
-            first, end = _claim(share, distance == 0)
-            if first == end:
-                break
-            if not finished:
-                address = load_acquire(pool + CURRENT)
-                _join_stage(scratch)
-                for index in range(NEXT_STAGE_RANGES, HINT_RANGES):
-                    prefetch_when_idle(scratch, index, 0, 0)
-            for task in range(first, end):
-                call3(stage_at(address).kernel, stage_at(address).arguments, task, scratch)
-            finished += end - first
-        if not (finished or steal):
+    while True:
+        task = _claim(share)
+        if task < 0 and finished:
+            task = _claim(share + _STOLEN)
+        if task < 0 and (finished or steal):
+            task = _steal(pool, rank)
+        if task < 0:
             break
+        if not finished:
+            address = load_acquire(pool + CURRENT)
+            _join_stage(scratch)
+            for index in range(NEXT_STAGE_RANGES, HINT_RANGES):
+                prefetch_when_idle(scratch, index, 0, 0)
+        call3(stage_at(address).kernel, stage_at(address).arguments, task, scratch)
+        finished += 1
     if not finished:
         return False
     if stage_at(address).predict:  # before the claims are given up, since then the job may be freed

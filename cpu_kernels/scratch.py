@@ -5,22 +5,25 @@ the areas that are named below. Only the pages that a model touches take RAM.
 """
 
 from cpu_kernels.intrinsics import record
-from cpu_kernels.layout import PANEL
+from cpu_kernels.layout import PANEL, ceil_div
 
 MAX_ROWS = 320  # that a matmul task multiplies
 MAX_INPUTS = 65536  # of a matrix
 MAX_ORDERED_INPUTS = 32768  # of a matrix in act-order
 PREFETCH_RANGES = 6
 
+# The first four fields are reset whenever the worker joins a stage.
 HEADER, header_at = record(
-    "gathered_unit "  # whose rows are in OPERAND, or -1 whenever the worker joins a stage
-    "decoded_panel "  # the address of the panel that is ready in DECODED, or 0 whenever the worker joins a stage
+    "gathered_unit "  # whose rows are in OPERAND, or -1
+    "decoded_panel "  # the address of the panel that is ready in DECODED, or 0
+    "later_weights "  # 0, or the panels that probably follow those of the present expert, to be prefetched
+    "has_tiles "  # whether the AMX tiles are configured
     "workers "  # in the pool
     "last_hint"
 )
 PREFETCH_RANGE, prefetch_range_at = record("start end")
 RANGES = HEADER.itemsize
-FREE = RANGES + PREFETCH_RANGES * PREFETCH_RANGE.itemsize
+FREE = ceil_div(RANGES + PREFETCH_RANGES * PREFETCH_RANGE.itemsize, 64) * 64
 
 SUMS_ROW = 4 * PANEL  # bytes of one row's float32 sums for one panel
 OPERAND_BYTES = 65 * MAX_INPUTS  # 64 rows of int8 with their scales, or 32 of bfloat16

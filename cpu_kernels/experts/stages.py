@@ -81,6 +81,15 @@ def _gates_as_up(layer: Any, rows: int, scratch: int) -> None:
     write_sums(layer.up, rows, scratch)
 
 
+@helper
+def _next_weights(job: Any, index: int, team_slice: Any, task_bytes: int) -> int:
+    """Where this slice starts in the unit after this one, or 0."""
+    if index + 1 >= job.unit_count:
+        return 0
+    place = unit_at(job.units + (index + 1) * UNIT_BYTES).place
+    return team_slice.origin + place * team_slice.stride + team_slice.first_task * task_bytes
+
+
 @Kernel
 def gate_and_up(arguments: int, task: int, scratch: int) -> int:
     """A panel of each gives one block of down's input, which is activated at once."""
@@ -97,12 +106,17 @@ def gate_and_up(arguments: int, task: int, scratch: int) -> int:
         _gather_inputs(job, unit, gate_panel, scratch)
 
     after_gate = 0  # the panels that follow in the same format
+    later_weights = gate_panel + gate_bytes
     if job.gate_input == job.up_input:
         after_gate = layer.sides * (team_slice.end_task - block) - 1
+        later_weights = _next_weights(job, units.first + index, team_slice, layer.pair_bytes)
+    header_at(scratch).later_weights = later_weights
     use_gemm = unit.up_gemm != 0
     set_float_output(scratch, scratch + GATES, SUMS_ROW, 0)
     multiply(layer.gate, gate_panel, after_gate, scratch + OPERAND, unit.rows, use_gemm, scratch)
 
+    if job.gate_input != job.up_input:
+        header_at(scratch).later_weights = gate_panel + layer.pair_bytes
     is_fused = unit.down_gemm and not layer.lora_rank
     if is_fused:
         _output_to_tiles(job, unit, block, layer.activation, scratch)
@@ -166,6 +180,7 @@ def project_down(arguments: int, task: int, scratch: int) -> int:
     unit = unit_at(job.units + index * UNIT_BYTES)
     operand = _down_operand(down, unit, index, scratch)
     weights = team_slice.origin + unit.place * team_slice.stride
+    header_at(scratch).later_weights = _next_weights(job, index, team_slice, layer.down_task_panels * down.panel_bytes)
     end_panel = min(team_slice.end_task * layer.down_task_panels, down.panels)  # of the slice
     kind = STREAMED_BFLOAT16 if job.streams else BFLOAT16
     row_stride = 2 * PANEL * down.panels

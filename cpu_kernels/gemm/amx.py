@@ -9,7 +9,7 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from cpu_kernels.emit import CACHE_LINE, I8, I64, VOID, Emitter, Value, Vec
-from cpu_kernels.gemm import bfloat16, row_scaled
+from cpu_kernels.gemm import bfloat16, channel_scaled, row_scaled
 from cpu_kernels.gemm.call import TILE_BYTES, TILE_ROWS, Call
 from cpu_kernels.layout import PANEL
 from cpu_kernels.scratch import DECODED, DECODED_HALF, HEADER, SUMS_ROW
@@ -24,16 +24,24 @@ _WEIGHT_TILES = (6, 7)
 _CONFIG = bytes([1] + [0] * 15 + [CACHE_LINE, 0] * 8 + [0] * 16 + [TILE_ROWS] * 8 + [0] * 8)
 
 
+Decoder = row_scaled.Decoder | bfloat16.Decoder
+Finisher = row_scaled.Finisher | bfloat16.Finisher | channel_scaled.Finisher
+
+
 class Arithmetic(NamedTuple):
-    """What differs between the two uses of the loop."""
+    """What differs between the uses of the loop."""
 
     instruction: str
-    decoder: type[row_scaled.Decoder] | type[bfloat16.Decoder]
-    finisher: type[row_scaled.Finisher] | type[bfloat16.Finisher]
+    decoder: type[Decoder] | None  # or tiles load the packed weights
+    finisher: type[Finisher]
+    step_blocks: int  # in one step of K
+    pass_rows: int = PASS_ROWS  # with 16, the two tiles of rows are two lines of the same rows
 
 
-ROW_SCALED = Arithmetic("tdpbsud", row_scaled.Decoder, row_scaled.Finisher)
-BFLOAT16 = Arithmetic("tdpbf16ps", bfloat16.Decoder, bfloat16.Finisher)
+ROW_SCALED = Arithmetic("tdpbsud", row_scaled.Decoder, row_scaled.Finisher, step_blocks=2)
+BFLOAT16 = Arithmetic("tdpbf16ps", bfloat16.Decoder, bfloat16.Finisher, step_blocks=1)
+STORED_BFLOAT16 = BFLOAT16._replace(decoder=None)
+CHANNEL_SCALED = Arithmetic("tdpbsud", None, channel_scaled.Finisher, step_blocks=2, pass_rows=TILE_ROWS)
 
 
 class TileUnit:
@@ -61,15 +69,31 @@ class TileUnit:
         self.e.invoke(f"llvm.x86.{instruction}", VOID, I8(sums), I8(rows), I8(weights))
 
 
+def configured_unit(call: Call) -> TileUnit:
+    """Within a stage the tiles stay configured. Between jobs, another library may have used them on this thread."""
+    e = call.e
+    unit = TileUnit(e)
+    with e.if_then(e.not_(e.is_set(e.read_record(HEADER, call.scratch).has_tiles))):
+        unit.configure()
+        e.write_field(HEADER, call.scratch, "has_tiles", I64(1))
+    return unit
+
+
 class Tiles:
     """The sums of one pass: up to 32 rows of a call, from `first_row` on."""
 
-    def __init__(self, call: Call, unit: TileUnit, first_row: Value) -> None:
+    def __init__(self, call: Call, unit: TileUnit, first_row: Value, pass_rows: int = PASS_ROWS) -> None:
         e = call.e
         self._e = e
         self._unit = unit
-        self._starts = [call.row_address(e.add(first_row, I64(offset)), I64(0)) for offset in (0, TILE_ROWS)]
-        self._has_lower = e.icmp_signed(">", e.sub(call.count, first_row), I64(TILE_ROWS))
+        if pass_rows == PASS_ROWS:
+            self._starts = [call.row_address(e.add(first_row, I64(offset)), I64(0)) for offset in (0, TILE_ROWS)]
+            self._step_bytes = TILE_BYTES
+            self._has_lower = e.icmp_signed(">", e.sub(call.count, first_row), I64(TILE_ROWS))
+        else:
+            self._starts = [call.row_address(first_row, I64(line)) for line in range(2)]
+            self._step_bytes = 2 * TILE_BYTES
+            self._has_lower = e.is_set(I64(1))
 
     def _row_tiles(self) -> Iterator[int]:
         """Yields 0, and then 1 inside a branch that is taken if there are more than 16 rows."""
@@ -85,7 +109,7 @@ class Tiles:
         """One step of K: add this line of the rows times 16 rows of a decoded panel."""
         unit = self._unit
         for i in self._row_tiles():
-            unit.load(_ROW_TILES[i], self._e.index(self._starts[i], line, TILE_BYTES), 0, CACHE_LINE, once=True)
+            unit.load(_ROW_TILES[i], self._e.index(self._starts[i], line, self._step_bytes), 0, CACHE_LINE, once=True)
             for j in range(2):
                 if i == 0:
                     unit.load(_WEIGHT_TILES[j], weights, CACHE_LINE * j, WEIGHT_ROW)
@@ -104,32 +128,67 @@ class Tiles:
                 self._unit.store(2 * i + j, target, i * TILE_ROWS * SUMS_ROW + CACHE_LINE * j, SUMS_ROW)
 
 
+class TallTiles:
+    """As `Tiles`, for 33 to 48 rows in one pass. Six tiles of sums leave one for the rows and one for the weights."""
+
+    ROW_TILES = 3
+    _ROWS_TILE = 6
+    _WEIGHTS_TILE = 7
+
+    def __init__(self, call: Call, unit: TileUnit) -> None:
+        self._e = call.e
+        self._unit = unit
+        self._starts = [call.row_address(I64(i * TILE_ROWS), I64(0)) for i in range(self.ROW_TILES)]
+
+    def zero(self) -> None:
+        for tile in range(2 * self.ROW_TILES):
+            self._unit.zero(tile)
+
+    def multiply(self, instruction: str, line: Value, weights: Value) -> None:
+        """The second half of the columns starts with the rows that the first left in their tile."""
+        unit = self._unit
+        loaded = None
+        for j, order in enumerate([(0, 1, 2), (2, 1, 0)]):
+            unit.load(self._WEIGHTS_TILE, weights, CACHE_LINE * j, WEIGHT_ROW)
+            for i in order:
+                if i != loaded:
+                    loaded = i
+                    unit.load(self._ROWS_TILE, self._e.index(self._starts[i], line, TILE_BYTES), 0, CACHE_LINE)
+                unit.multiply(instruction, 2 * i + j, self._ROWS_TILE, self._WEIGHTS_TILE)
+
+    def store(self, target: Value) -> None:
+        for i in range(self.ROW_TILES):
+            for j in range(2):
+                self._unit.store(2 * i + j, target, i * TILE_ROWS * SUMS_ROW + CACHE_LINE * j, SUMS_ROW)
+
+
 class _DecodeAhead:
     """Keeps two decoded panels in the worker's scratch: this call's, and the next, which `step` fills in."""
 
-    def __init__(self, call: Call, arithmetic: Arithmetic, is_ready: Value, steps: Value) -> None:
+    def __init__(self, call: Call, decoder_type: type[Decoder], steps: Value) -> None:
         e = call.e
         blocks = call.matrix.blocks
-        half_bytes = e.mul(e.add(blocks, I64(2)), I64(arithmetic.decoder.BLOCK_BYTES))  # with scales and padding
+        half_bytes = e.mul(e.add(blocks, I64(2)), I64(decoder_type.BLOCK_BYTES))  # with scales and padding
         buffers = e.add(call.scratch, I64(DECODED))
         half = e.and_(e.read(I64, call.scratch, DECODED_HALF), I64(1))
         other_half = e.xor(half, I64(1))
         e.write(other_half, call.scratch, DECODED_HALF)
         self.decoded = e.index(buffers, half, half_bytes)
-        with e.if_then(e.not_(is_ready)):
+        with e.if_then(e.icmp_signed("!=", e.read_record(HEADER, call.scratch).decoded_panel, call.panel)):
             prefetcher = call.prefetcher(1, blocks)
-            decoder = arithmetic.decoder(call.reader(call.panel), blocks, self.decoded)
+            decoder = decoder_type(call.reader(call.panel), blocks, self.decoded)
             weights = e.add(self.decoded, I64(decoder.WEIGHTS))
             with e.loop(blocks) as block:
                 prefetcher.step()
                 decoder.decode(block, e.index(weights, block, decoder.BLOCK_BYTES))
 
-        next_reader = call.reader(e.add(call.panel, call.matrix.panel_bytes))
+        next_panel = e.add(call.panel, call.matrix.panel_bytes)
+        call.leave_decoded(e.select(e.is_set(call.panels_left), next_panel, I64(0)))
         self._e = e
         self._steps = steps
         self._blocks = e.select(e.is_set(call.panels_left), blocks, I64(0))
         next_decoded = e.index(buffers, other_half, half_bytes)
-        self._decoder = arithmetic.decoder(next_reader, self._blocks, next_decoded)
+        self._decoder = decoder_type(call.reader(next_panel), self._blocks, next_decoded)
         self._next_weights = e.add(next_decoded, I64(self._decoder.WEIGHTS))
         self._next_block = e.variable(I64(0))
         self._credit = e.variable(I64(0))
@@ -146,33 +205,31 @@ class _DecodeAhead:
 
 def emit_gemm(call: Call, arithmetic: Arithmetic) -> None:
     e = call.e
-    unit = TileUnit(e)
-    pass_steps = e.ceil_div(call.matrix.blocks, STEP_BYTES // arithmetic.decoder.BLOCK_BYTES)
-    steps = e.mul(e.ceil_div(call.count, PASS_ROWS), pass_steps)
+    unit = configured_unit(call)
+    pass_steps = e.ceil_div(call.matrix.blocks, arithmetic.step_blocks)
+    pass_rows = arithmetic.pass_rows
+    steps = e.mul(e.ceil_div(call.count, pass_rows), pass_steps)
 
-    # Within a stage the tiles stay configured. Between jobs, another library may have used them on this thread.
-    is_ready = e.icmp_signed("==", e.read_record(HEADER, call.scratch).decoded_panel, call.panel)
-    with e.if_then(e.not_(is_ready)):
-        unit.configure()
-    next_panel = e.select(e.is_set(call.panels_left), e.add(call.panel, call.matrix.panel_bytes), I64(0))
-    e.write_field(HEADER, call.scratch, "decoded_panel", next_panel)
-
-    decode_ahead = _DecodeAhead(call, arithmetic, is_ready, steps) if call.form.quantized else None
-    decoded = decode_ahead.decoded if decode_ahead else call.panel
-    weights = e.add(decoded, I64(arithmetic.decoder.WEIGHTS))
+    decode_ahead = None
+    decoded = call.panel
+    weights = call.reader(call.panel).words
+    if arithmetic.decoder:
+        decode_ahead = _DecodeAhead(call, arithmetic.decoder, steps)
+        decoded = decode_ahead.decoded
+        weights = e.add(decoded, I64(arithmetic.decoder.WEIGHTS))
     prefetcher = call.prefetcher(2 if decode_ahead else 1, steps)
     finisher = arithmetic.finisher(call, decoded)
     sums = e.buffer(PASS_ROWS * SUMS_ROW)
     next_row = e.variable(I64(0))  # to finish
-    rows_a_step = e.ceil_div(I64(PASS_ROWS), pass_steps)
+    rows_a_step = e.ceil_div(I64(pass_rows), pass_steps)
 
     def finish_rows(end: Value) -> None:
         with e.loop_while(lambda: e.icmp_signed("<", e.load(next_row), end)):
             row = e.advance(next_row, I64(1))
-            finisher.finish(row, e.index(sums, e.urem(row, I64(PASS_ROWS)), SUMS_ROW))
+            finisher.finish(row, e.index(sums, e.urem(row, I64(pass_rows)), SUMS_ROW))
 
-    with e.loop(call.count, step=PASS_ROWS) as first_row:
-        tiles = Tiles(call, unit, first_row)
+    with e.loop(call.count, step=pass_rows) as first_row:
+        tiles = Tiles(call, unit, first_row, pass_rows)
         tiles.zero()
         with e.loop(pass_steps) as line:
             tiles.multiply(arithmetic.instruction, line, e.index(weights, line, STEP_BYTES))

@@ -5,7 +5,7 @@ from collections.abc import Callable
 from typing import Any, NamedTuple
 
 from cpu_kernels.emit import I64, Emitter, Value, procedure
-from cpu_kernels.gemm import amx, amx_chunked, bfloat16, row_scaled, span_scaled, vnni
+from cpu_kernels.gemm import amx, amx_chunked, bfloat16, channel_scaled, row_scaled, span_scaled, vnni
 from cpu_kernels.gemm.call import Call
 from cpu_kernels.isa import Isa
 from cpu_kernels.jit import Kernel
@@ -17,7 +17,7 @@ _body: Any = None  # each variant's generated code
 class Method(NamedTuple):
     """How a matrix multiplies many rows."""
 
-    arithmetic: str  # row_scaled, span_scaled or bfloat16
+    arithmetic: str  # row_scaled, channel_scaled, span_scaled or bfloat16
     fewest_rows: int  # with fewer, decoding the panel costs more than it saves, and `dot` is faster
     lines: int  # of an encoded row
 
@@ -37,7 +37,9 @@ def choose(layout: Layout, isa: Isa, spiky: bool = False) -> Method | None:
     form = layout.format
     if isa.vnni and row_scaled.supports(form):
         # Without AMX, a row's result stays the same in any pass of up to 16 tokens.
-        return Method("row_scaled", 10 if isa.tiles else 17, row_scaled.row_lines(layout.inputs))
+        return Method("row_scaled", 6 if isa.tiles else 17, row_scaled.row_lines(layout.inputs))
+    if isa.tiles and channel_scaled.supports(layout):
+        return Method("channel_scaled", 3, channel_scaled.row_lines(layout))
     if isa.tiles and span_scaled.supports(form) and not spiky:
         return Method("span_scaled", 5, span_scaled.row_lines(layout.inputs))
     if isa.tiles and bfloat16.supports(form):
@@ -57,13 +59,13 @@ def _gemm(matrix: int, panel: int, panels_left: int, rows: int, count: int, scra
     return 0
 
 
-def _emit_row_scaled_amx(call: Call) -> None:
+def _emit_decoding_amx(call: Call, arithmetic: amx.Arithmetic) -> None:
     e = call.e
     with e.if_else(e.icmp_signed("<=", call.count, I64(amx_chunked.MOST_ROWS))) as (some_rows, many_rows):
         with some_rows:
-            amx_chunked.emit_gemm(call)
+            amx_chunked.emit_gemm(call, arithmetic)
         with many_rows:
-            amx.emit_gemm(call, amx.ROW_SCALED)
+            amx.emit_gemm(call, arithmetic)
 
 
 @functools.cache
@@ -73,13 +75,19 @@ def build(arithmetic: str, form: Format, isa: Isa) -> Kernels:
     emit_gemm: Callable[[Call], None]
     if arithmetic == "row_scaled":
         emit_encode = functools.partial(row_scaled.emit_encode, form, isa)
-        emit_gemm = _emit_row_scaled_amx if isa.tiles else vnni.emit_gemm
+        emit_gemm = functools.partial(_emit_decoding_amx, arithmetic=amx.ROW_SCALED) if isa.tiles else vnni.emit_gemm
+    elif arithmetic == "channel_scaled":
+        emit_encode = functools.partial(channel_scaled.emit_encode, form)
+        emit_gemm = functools.partial(amx.emit_gemm, arithmetic=amx.CHANNEL_SCALED)
     elif arithmetic == "span_scaled":
         emit_encode = functools.partial(span_scaled.emit_encode, form)
         emit_gemm = span_scaled.emit_gemm
+    elif form.quantized:
+        emit_encode = bfloat16.emit_encode
+        emit_gemm = functools.partial(_emit_decoding_amx, arithmetic=amx.BFLOAT16)
     else:
         emit_encode = bfloat16.emit_encode
-        emit_gemm = functools.partial(amx.emit_gemm, arithmetic=amx.BFLOAT16)
+        emit_gemm = functools.partial(amx.emit_gemm, arithmetic=amx.STORED_BFLOAT16)
 
     def emit_call(e: Emitter, *arguments: Value) -> None:
         emit_gemm(Call(e, form, isa, arguments))

@@ -28,6 +28,11 @@ class RowSums(NamedTuple):
     low: Value
     high: Value
 
+    @classmethod
+    def of(cls, e: Emitter, vectors: list[Value]) -> "RowSums":
+        """From two vectors of 16, or four of 8."""
+        return cls(*vectors) if len(vectors) == 2 else cls(e.join(*vectors[:2]), e.join(*vectors[2:]))
+
 
 @helper
 def set_output(scratch: int, kind: int, target: int, row_stride: int, tile_stride: int, activation: int) -> None:
@@ -57,8 +62,9 @@ def write_sums(e: Emitter, sums: RowSums, address: Value) -> None:
 class OutputWriter:
     """Writes IR that does what `set_output` asked for."""
 
-    def __init__(self, e: Emitter, scratch: Value) -> None:
+    def __init__(self, e: Emitter, scratch: Value, rough: bool = False) -> None:
         self._e = e
+        self._rough = rough
         self._gates = e.add(scratch, I64(GATES))
         self._output = e.read_record(_OUTPUT, e.add(scratch, I64(OUTPUT)))
 
@@ -67,8 +73,9 @@ class OutputWriter:
         slots = [e.variable(half) for half in sums]
         with e.if_then(e.is_set(self._output.activation)):
             gates = read_sums(e, e.index(self._gates, row, SUMS_ROW))
-            for slot, gate, up in zip(slots, gates, sums, strict=True):
-                e.store(emit_activate(e, self._output.activation, gate, up), slot)
+            products = emit_activate(e, self._output.activation, gates, sums, self._rough)
+            for slot, product in zip(slots, products, strict=True):
+                e.store(product, slot)
         return RowSums(*(e.load(slot) for slot in slots))
 
     def write(self, row: Value, sums: RowSums) -> None:
@@ -106,7 +113,7 @@ class Epilogue:
         self._e = e
         self._scales = scales
         self._biases = RowSums(*(e.select(biased, half, FLOATS(0.0)) for half in stored))
-        self._writer = OutputWriter(e, call.scratch)
+        self._writer = OutputWriter(e, call.scratch, rough=True)
 
     def write(self, row: Value, sums: RowSums) -> None:
         self._writer.write(row, RowSums(*map(self._e.madd, sums, self._scales, self._biases)))

@@ -10,18 +10,21 @@ multiplies the high ones. An encoded row is its codes, in the weights' byte orde
     scale     float32
     offset    int32: -128 times the sum of the codes, which cancels what was added to the weights
     outliers  [OUTLIERS, 2] int32: the offset of four inputs in a decoded panel, and their four high bytes
+    listed    int32: 0, until `outliers.py` has sorted those of a call whose first row this is
 """
 
+from collections.abc import Callable
 from typing import NamedTuple
 
 from cpu_kernels.dot_int8 import dot_bytes, multiply_byte_pairs
 from cpu_kernels.emit import CACHE_LINE, F32, I8, I16, I32, I64, Emitter, Value, Vec
 from cpu_kernels.gemm.call import Call
 from cpu_kernels.gemm.output import Epilogue, RowSums, read_sums
+from cpu_kernels.gemm.shuffle import MaskedShuffle
 from cpu_kernels.isa import Isa
 from cpu_kernels.layout import BLOCK, PANEL, Format, ceil_div
 from cpu_kernels.panel import Group, PanelReader
-from cpu_kernels.scratch import MAX_INPUTS, MAX_ROWS, SUMS_ROW
+from cpu_kernels.scratch import SUMS_ROW
 
 OUTLIERS = 4
 QUAD_ROW = 4 * PANEL  # bytes of a decoded panel that hold four inputs of every column
@@ -31,11 +34,12 @@ _LARGEST_OUTLIER = 32000
 _LEAST_REACH = 96  # of shifted codes from their zero. IQ2's reach 86
 _ROUNDER = 1.5 * 2**23  # added to a float, it leaves the nearest integer in the low bits
 _ROUNDER_BITS = 0x4B400000
-_MAGNITUDE = 0x7FFFFFFF  # magnitudes are compared as integers, so that a NaN wins and reaches the output
-_TINY = 0x0D000000  # the bits of a float whose inverse is safe to use
+MAGNITUDE = 0x7FFFFFFF  # magnitudes are compared as integers, so that a NaN wins and reaches the output
+TINY = 0x0D000000  # the bits of a float whose inverse is safe to use
 _SCALE = 0
 _OFFSET = 4
-_ENTRIES = range(8, 8 + 8 * OUTLIERS, 8)
+ENTRIES = range(8, 8 + 8 * OUTLIERS, 8)
+IS_LISTED = ENTRIES.stop
 
 
 def supports(form: Format) -> bool:
@@ -70,11 +74,11 @@ def _largest_inputs(e: Emitter, lanes: int, source: Value, blocks: Value) -> lis
 
 def _scale_for(e: Emitter, key: Value, code: int) -> Value:
     """The bits of a scale on which the input of this key takes at most this code."""
-    bound = e.bitcast(e.greatest(e.or_(key, I32(0xFFFF)), I32(_TINY)), F32)
+    bound = e.bitcast(e.greatest(e.or_(key, I32(0xFFFF)), I32(TINY)), F32)
     return e.bitcast(e.fmul(bound, F32(1 / code)), I32)
 
 
-def _round(e: Emitter, values: Value, inverse: Value) -> Value:
+def round_scaled(e: Emitter, values: Value, inverse: Value) -> Value:
     ints = Vec(I32, values.type.count)
     rounded = e.madd(values, e.splat(inverse, ints.count), values.type(_ROUNDER))
     return e.sub(e.bitcast(rounded, ints), ints(_ROUNDER_BITS))
@@ -92,7 +96,7 @@ def emit_encode(form: Format, isa: Isa, e: Emitter, source: Value, target: Value
     e.write(Vec(I8, CACHE_LINE)(0), e.index(target, e.sub(code_lines, I64(1)), stride))  # for an odd count of blocks
     total = e.variable(Vec(I32, BLOCK)(0))
     with e.loop(blocks) as block:
-        codes = _round(e, e.read(Vec(F32, BLOCK), e.index(source, block, 4 * BLOCK)), inverse)
+        codes = round_scaled(e, e.read(Vec(F32, BLOCK), e.index(source, block, 4 * BLOCK)), inverse)
         e.advance(total, codes)
         low_bytes = e.trunc(codes, Vec(I8, BLOCK))
         line = e.index(target, e.udiv(block, I64(2)), stride)
@@ -100,34 +104,18 @@ def emit_encode(form: Format, isa: Isa, e: Emitter, source: Value, target: Value
 
     last_line = e.index(target, code_lines, stride)
     e.write(scale, last_line, _SCALE)
+    e.write(I32(0), last_line, IS_LISTED)
     e.write(e.mul(e.invoke(f"llvm.vector.reduce.add.v{BLOCK}i32", I32, e.load(total)), I32(-128)), last_line, _OFFSET)
     positions = Vec(I8, BLOCK)([order.index(index) for index in range(BLOCK)])
-    for entry, key in zip(_ENTRIES, largest[:-1], strict=True):
+    for entry, key in zip(ENTRIES, largest[:-1], strict=True):
         index = e.and_(key, I32(0xFFFF))
         value = e.read(Vec(F32, 1), e.index(source, e.zext(index, I64), 4))
-        code = e.extract_element(_round(e, value, inverse), I32(0))
+        code = e.extract_element(round_scaled(e, value, inverse), I32(0))
         high_byte = e.and_(e.ashr(e.add(code, I32(128)), I32(8)), I32(0xFF))  # the low byte counts as signed
         in_block = e.urem(index, I32(BLOCK))
         position = e.add(e.sub(index, in_block), e.zext(e.extract_element(positions, in_block), I32))
         e.write(e.mul(e.udiv(position, I32(4)), I32(QUAD_ROW)), last_line, entry)
         e.write(e.shl(high_byte, e.mul(e.urem(position, I32(4)), I32(8))), last_line, entry + 4)
-
-
-class _HighBytes:
-    """Merges two vectors of 16-bit lanes: each lane of the result has the high byte of one, then that of the other."""
-
-    def __init__(self, e: Emitter, lanes: int) -> None:
-        self._e = e
-        self._octets = Vec(I8, 4 * lanes)
-        self._shuffle = "llvm.x86.avx512.pshuf.b.512" if lanes == 16 else "llvm.x86.avx2.pshuf.b"
-        # With AVX-512 this is one masked shuffle. If LLVM saw the constants, it would pick a far slower permutation.
-        self._order = e.pinned(self._octets([index % 16 | 1 for index in range(4 * lanes)]))
-        self._is_first = e.icmp_signed("<", e.pinned(self._octets([-1, 0] * 2 * lanes)), self._octets(0))
-
-    def merge(self, first: Value, second: Value) -> Value:
-        e = self._e
-        moved = e.invoke(self._shuffle, self._octets, e.bitcast(first, self._octets), self._order)
-        return e.select(self._is_first, moved, e.bitcast(second, self._octets))
 
 
 class _Rounding(NamedTuple):
@@ -151,7 +139,10 @@ class Decoder:
     BLOCK_BYTES = BLOCK * PANEL
     WEIGHTS = 4 * PANEL  # where they follow the scales, in a whole decoded panel
 
-    def __init__(self, reader: PanelReader, blocks: Value, scales: Value) -> None:
+    def __init__(
+        self, reader: PanelReader, blocks: Value, scales: Value, prefetch: Callable[[], None] | None = None
+    ) -> None:
+        """It reads the scales of all blocks first, and calls `prefetch` for each."""
         self._e = reader.e
         self._reader = reader
         self._scales = scales
@@ -159,8 +150,8 @@ class Decoder:
         self._shift = 8 - reader.form.largest_code.bit_length()  # codes are moved to the top of their byte
         self._doubles = _needs_doubling(reader.form, self._shift)
         self._boost = 2 ** (self._shift + self._doubles)  # of a code, before its multiplier
-        self._high_bytes = _HighBytes(reader.e, reader.isa.lanes)
-        self._inverses = self._choose_column_scales(blocks)
+        self._high_bytes = MaskedShuffle(reader.e, reader.isa.lanes, (1, None, 3, None))
+        self._inverses = self._choose_column_scales(blocks, prefetch)
 
     def _weight(self, group: Group, code: float) -> Value:
         e = self._e
@@ -179,16 +170,18 @@ class Decoder:
             extremes = []
         return [self._e.fmul(group.scale, self._reader.floats(steps * form.code_unit)), *extremes]
 
-    def _choose_column_scales(self, blocks: Value) -> list[Value]:
+    def _choose_column_scales(self, blocks: Value, prefetch: Callable[[], None] | None) -> list[Value]:
         """Write them, and return 256 over each."""
         e = self._e
         reader = self._reader
-        largest = [e.variable(reader.ints(_TINY)) for _ in self._columns]
+        largest = [e.variable(reader.ints(TINY)) for _ in self._columns]
         with e.loop(blocks):
+            if prefetch:
+                prefetch()
             for groups in reader.next_groups(self._columns):
                 for column, group in groups.items():
                     for bound in self._bounds(group):
-                        magnitude = e.and_(e.bitcast(bound, reader.ints), reader.ints(_MAGNITUDE))
+                        magnitude = e.and_(e.bitcast(bound, reader.ints), reader.ints(MAGNITUDE))
                         e.store(e.greatest(e.load(largest[column]), magnitude), largest[column])
         reader.rewind()
         inverses = []
@@ -212,7 +205,7 @@ class Decoder:
         floats = self._reader.floats
         shorts = Vec(I16, 2 * ints.count)
         scale_bits = e.bitcast(group.scale, ints)
-        magnitude = e.bitcast(e.and_(scale_bits, ints(_MAGNITUDE)), floats)
+        magnitude = e.bitcast(e.and_(scale_bits, ints(MAGNITUDE)), floats)
         multiplier = e.madd(magnitude, e.fmul(inverse, floats(form.code_unit / self._boost)), floats(_ROUNDER))
         even_multipliers = self._spread(multiplier, (0, None, 0, None))
         odd_multipliers = self._spread(multiplier, (None, 0, None, 0))
@@ -272,7 +265,7 @@ class Finisher:
         ints = Vec(I32, self._call.isa.lanes)
         last_line = self._last_line(row)
         high_sums = dict.fromkeys(self._offsets, ints(0))
-        for entry in _ENTRIES:
+        for entry in ENTRIES:
             quad = e.add(self._weights, e.zext(e.read(I32, last_line, entry), I64))
             high_bytes = e.splat(e.read(I32, last_line, entry + 4), ints.count)
             for offset in self._offsets:
@@ -291,60 +284,4 @@ class Finisher:
         for offset in self._offsets:
             total = e.add(e.add(e.read(ints, sums, offset), row_offset), e.shl(high_sums[offset], ints(8)))
             vectors.append(e.fmul(e.sitofp(total, row_scale.type), row_scale))
-        if len(vectors) == 4:
-            vectors = [e.join(*vectors[:2]), e.join(*vectors[2:])]
-        self._epilogue.write(row, RowSums(*vectors))
-
-
-class ChunkFinisher(Finisher):
-    """For a panel that is decoded a chunk at a time. Outliers are listed by chunk, and multiplied while it is there."""
-
-    # A node of a list is four int32.
-    _NEXT_NODE = 0
-    _WEIGHTS = 4  # an offset in the chunk
-    _HIGH_BYTES = 8
-    _SUMS = 12  # the offset of the row's
-    _NODE_BYTES = 16
-
-    def __init__(self, call: Call, scales: Value, chunks: Value, chunk_bytes: int) -> None:
-        super().__init__(call, scales)
-        e = call.e
-        self._high = e.buffer(MAX_ROWS * SUMS_ROW)
-        self._nodes = e.buffer((1 + MAX_ROWS * OUTLIERS) * self._NODE_BYTES)  # known by their offsets; 0 ends a list
-        self._first_nodes = e.buffer(4 * MAX_INPUTS * PANEL // chunk_bytes)
-        with e.loop(chunks, step=16) as chunk:
-            e.write(Vec(I32, 16)(0), e.index(self._first_nodes, chunk, 4))
-        next_node = e.variable(I64(self._NODE_BYTES))
-        with e.loop(call.count) as row:
-            sums = e.mul(row, I64(SUMS_ROW))
-            e.write(Vec(I32, PANEL)(0), e.add(self._high, sums))
-            last_line = self._last_line(row)
-            for entry in _ENTRIES:
-                weights = e.read(I32, last_line, entry)
-                first_node = e.index(self._first_nodes, e.zext(e.udiv(weights, I32(chunk_bytes)), I64), 4)
-                node = e.advance(next_node, I64(self._NODE_BYTES))
-                address = e.add(self._nodes, node)
-                e.write(e.read(I32, first_node), address, self._NEXT_NODE)
-                e.write(e.urem(weights, I32(chunk_bytes)), address, self._WEIGHTS)
-                e.write(e.read(I32, last_line, entry + 4), address, self._HIGH_BYTES)
-                e.write(e.trunc(sums, I32), address, self._SUMS)
-                e.write(e.trunc(node, I32), first_node)
-
-    def use_chunk(self, chunk: Value, decoded: Value) -> None:
-        """Add the products of the outliers that fall in this chunk."""
-        e = self._call.e
-        ints = Vec(I32, self._call.isa.lanes)
-        node = e.variable(e.zext(e.read(I32, e.index(self._first_nodes, chunk, 4)), I64))
-        with e.loop_while(lambda: e.is_set(e.load(node))):
-            address = e.add(self._nodes, e.load(node))
-            e.store(e.zext(e.read(I32, address, self._NEXT_NODE), I64), node)
-            quad = e.add(decoded, e.zext(e.read(I32, address, self._WEIGHTS), I64))
-            high_bytes = e.splat(e.read(I32, address, self._HIGH_BYTES), ints.count)
-            sums = e.add(self._high, e.zext(e.read(I32, address, self._SUMS), I64))
-            for offset in self._offsets:
-                e.write(dot_bytes(e, e.read(ints, sums, offset), e.read(ints, quad, offset), high_bytes), sums, offset)
-
-    def _high_sums(self, row: Value) -> dict[int, Value]:
-        e = self._call.e
-        sums = e.index(self._high, row, SUMS_ROW)
-        return {offset: e.read(Vec(I32, self._call.isa.lanes), sums, offset) for offset in self._offsets}
+        self._epilogue.write(row, RowSums.of(e, vectors))

@@ -65,7 +65,7 @@ class _Loop:
     def __init__(self, call: Call) -> None:
         e = call.e
         self._call = call
-        self._unit = amx.TileUnit(e)
+        self._unit = amx.configured_unit(call)
         self._reader = call.reader(call.panel)
         self._spans = e.ceil_div(call.matrix.blocks, _SPAN_BLOCKS)
         self._weights = e.buffer(_CHUNK_BLOCKS * _BLOCK_BYTES)
@@ -120,7 +120,6 @@ class _Loop:
     def emit(self) -> None:
         call = self._call
         e = call.e
-        self._unit.configure()
         with e.loop(self._spans, step=_CHUNK_SPANS) as first_span:
             self._decode_chunk(first_span)
             with e.loop(call.count, step=amx.PASS_ROWS) as first_row:

@@ -27,6 +27,17 @@ def _first_waits_for_the_rest(words, task, scratch):
     return 0
 
 
+@Kernel
+def _thief_stalls(words, task, scratch):
+    """words = [tasks finished, whether task 25 has begun]. Task 0 holds its worker, so another steals from 25 on."""
+    if task == 25:
+        fetch_add(words + 8, 1)
+    while (task == 0 and not load_acquire(words + 8)) or (task == 25 and load_acquire(words) < 99):
+        pause()
+    fetch_add(words, 1)
+    return 0
+
+
 def wait_until(condition):
     deadline = time.monotonic() + 20
     while not condition():
@@ -48,6 +59,12 @@ def test_every_task_runs_once(threads, caller_works):
 def test_others_take_the_share_of_a_stalled_worker():
     words = np.array([0, 99])
     Pool(2, supported()[0]).run(Job([Stage(_first_waits_for_the_rest, words, 100)]))
+    assert words[0] == 100
+
+
+def test_others_take_back_what_a_stalled_worker_has_stolen():
+    words = np.array([0, 0])
+    Pool(2, supported()[0]).run(Job([Stage(_thief_stalls, words, 100)]))
     assert words[0] == 100
 
 

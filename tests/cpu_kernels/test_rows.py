@@ -1,10 +1,12 @@
 import numpy as np
 import pytest
 import torch
+from numba import types
 
 from cpu_kernels import rows
 from cpu_kernels import vectors as v
-from cpu_kernels.activation import activate, describe_activation
+from cpu_kernels.activation import describe_activation, emit_activate
+from cpu_kernels.emit import operation
 from cpu_kernels.isa import supported
 from cpu_kernels.jit import Kernel
 from cpu_kernels.pool import Job, Pool
@@ -45,11 +47,17 @@ def test_route_matches_the_reference(routing, spread):
     assert row_error(weights, expected) < 1e-5
 
 
+_SIGNATURE = v.VECTOR(types.int64, v.VECTOR, v.VECTOR)
+_activate = operation(_SIGNATURE, lambda e, kind, gate, up: emit_activate(e, kind, [gate], [up])[0])
+_activate_roughly = operation(_SIGNATURE, lambda e, kind, gate, up: emit_activate(e, kind, [gate], [up], rough=True)[0])
+
+
 @Kernel
-def _activations(kind, gates, ups, exps, products, count):
+def _activations(kind, gates, ups, exps, products, rough_products, count):
     for at in range(0, 4 * count, 64):
         v.store(exps + at, v.exp(v.load(gates + at)))
-        v.store(products + at, activate(kind, v.load(gates + at), v.load(ups + at)))
+        v.store(products + at, _activate(kind, v.load(gates + at), v.load(ups + at)))
+        v.store(rough_products + at, _activate_roughly(kind, v.load(gates + at), v.load(ups + at)))
     return 0
 
 
@@ -57,10 +65,11 @@ def _activations(kind, gates, ups, exps, products, count):
 def test_each_activation_matches_float64_alone(name):
     x = np.concatenate([np.linspace(-86, 86, 16000), [-1e9, -200, 200, 1e9, np.nan, *[0] * 11]]).astype(np.float32)
     ups = np.resize(np.float32([-9, -1.5, 0.3, 9, 2]), len(x))
-    exps, products = np.empty((2, len(x)), np.float32)
-    arrays = describe_activation(named_activation(name, 7.0)), x, ups, exps, products
+    exps, products, rough_products = np.empty((3, len(x)), np.float32)
+    arrays = describe_activation(named_activation(name, 7.0)), x, ups, exps, products, rough_products
     _activations(*(array.ctypes.data for array in arrays), len(x))
     exact = torch.tensor(x).double()
     np.testing.assert_allclose(exps[:16002], exact.exp()[:16002], rtol=3e-7, atol=1e-40)
     expected = FORMULAS[name](exact, torch.tensor(ups).double())
     np.testing.assert_allclose(products, expected, rtol=6e-7, atol=1e-30 if name == "silu" else 3e-6)
+    np.testing.assert_allclose(rough_products, expected, rtol=1e-4, atol=3e-6)

@@ -22,6 +22,7 @@ assert kernels.build("row_scaled", Format("int4", zeros=True), isa).gemm.address
 if isa.tiles:
     assert kernels.build("bfloat16", Format("fp8"), isa).gemm.address
     assert kernels.build("span_scaled", Format("int8"), isa).gemm.address
+    assert kernels.build("channel_scaled", Format("int8"), isa).gemm.address
 else:
     assert dot.microkernels(Format("fp4", 16, "e4m3"), isa)[1].address
     assert dot.microkernels(Format("bfloat16"), isa)[1].address
@@ -53,4 +54,4 @@ def test_avx2_kernels_pass_when_compiled_for_haswell():
 def test_kernels_compile_for_newer_cpus(name, cpu, tmp_path):
     features = ",".join(f"+{feature}" for feature in ISAS[name].features)
     python("-c", COMPILE, name, NUMBA_CPU_NAME=cpu, NUMBA_CPU_FEATURES=features, XDG_CACHE_HOME=str(tmp_path))
-    assert len(list(tmp_path.glob("hybrid-moe/kernels/*"))) == 3
+    assert len(list(tmp_path.glob("hybrid-moe/kernels/*"))) == (4 if name == "amx" else 3)
