@@ -14,12 +14,12 @@ _VARIANT_KEYS = "attention.clamp_kqv", "attention.temperature_scale", "attn_logi
 
 
 def read_config(header: Header) -> RawConfig:
-    architecture = Metadata(header.metadata, "general").get("architecture", str)
     if "token_embd.weight" not in header.tensors or not any(name.startswith("blk.0.") for name in header.tensors):
         raise CheckpointError(
-            f"This GGUF file, of the architecture {quoted(architecture)}, holds no whole language model. It may be a "
-            "vision projector, an adapter or an MTP head. Give the model's own file."
+            "This GGUF file holds no whole language model. It may be a vision tower, which goes after --mmproj, or an "
+            "adapter, an importance matrix or an MTP head. Give the model's own file."
         )
+    architecture = Metadata(header.metadata, "general").get("architecture", str)
     if not header.metadata.get(f"{architecture}.expert_count"):
         raise CheckpointError(
             f"This GGUF file of {quoted(architecture)} is a dense model, with no experts. Use an MoE model."
