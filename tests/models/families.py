@@ -78,6 +78,9 @@ def random_model(config, auto=transformers.AutoModelForCausalLM):
             tensor -= 4 * name.endswith("A_log")  # or a recurrent state would fade within a token
             matrix = tensor.ndim > 1 and "embed" not in name
             tensor.copy_((noise * tensor.shape[-1] ** -0.5 if matrix else tensor + 0.2 * noise).bfloat16())
+        # Gemma's scores have no scale. With norms of 1, bfloat16 inputs alone move transformers' own logits by 2.5%.
+        if config.model_type.startswith("gemma4") and name.endswith(("q_norm.weight", "k_norm.weight")):
+            tensor /= 2
     return model
 
 

@@ -66,7 +66,7 @@ def split_experts(tensors):
 @pytest.mark.parametrize("case", LAYOUTS)
 @pytest.mark.parametrize(
     ("settings", "tolerance"),
-    [(EXACT, 1e-4), pytest.param({"num_gpu_experts": 3}, 0.06, marks=pytest.mark.gpu)],
+    [(EXACT, 1e-4), pytest.param({"num_gpu_experts": 3}, 0.05, marks=pytest.mark.gpu)],
     ids=["exact", "split"],
 )
 def test_every_token_matches_the_same_values_as_floats(tmp_path, case, settings, tolerance):
