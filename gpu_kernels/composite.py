@@ -252,7 +252,7 @@ def _pairs(
 @triton.jit
 def operand(
     starts: tl.tensor, columns: tl.tensor, first_block: tl.tensor, grid: tl.tensor,
-    TYPE: tl.constexpr, LAYOUT: tl.constexpr, BLOCKS: tl.constexpr, NATIVE: tl.constexpr,
+    TYPE: tl.constexpr, LAYOUT: tl.constexpr, BLOCKS: tl.constexpr, NATIVE: tl.constexpr, WGMMA: tl.constexpr,
 ) -> tl.tensor:  # fmt: skip
     """Scaled 16-bit weights [outputs, BLOCKS * 32], for vectors of the outputs' panels and columns."""
     FORM: tl.constexpr = LAYOUT.format
@@ -261,12 +261,15 @@ def operand(
     block = first_block + tl.arange(0, BLOCKS)[None, :, None]
     strand = tl.arange(0, 4)[None, None, :]
     header = load_header(starts, columns, block, LAYOUT, True)
-    low, high = load_strand(starts, columns, block, strand, LAYOUT)
-    # Triton decodes in the tensor cores' layout only if all that changes in the loop comes from a load. Otherwise the
-    # weights pass through shared memory. This load is always masked: it only disguises the block numbers.
-    nowhere = block.to(tl.int64).to(tl.pointer_type(tl.int32))
-    loaded_block = tl.load(nowhere, mask=block < 0, other=block)
-    tag = to_tag(header, high, loaded_block, FORM)
+    if WGMMA and FORM.grid is None:  # a strand of a grid is not what a thread gives the tensor cores
+        low, high = load_strand(starts, columns, block, strand, LAYOUT)
+        block = panels.as_loaded(block)
+        strand = panels.as_loaded(strand)
+    else:
+        strands = [load_strand(starts, columns, block, index, LAYOUT) for index in (0, 1, 2, 3)]
+        low = panels.in_one_thread([words[0] for words in strands])
+        high = panels.in_one_thread([words[1] for words in strands])
+    tag = to_tag(header, high, block, FORM)
     first_quad, second_quad = quads(low, high, tag, strand, grid, FORM, NATIVE)
     if FORM.grid is not None:  # a strand is 8 inputs in a row
         first_part = strand // 2 if FORM.parts == 2 else 0

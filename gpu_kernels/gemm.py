@@ -13,7 +13,7 @@ from torch import Tensor
 from gpu_kernels import composite, decode, panels
 from gpu_kernels.panels import PackedMatrix
 from gpu_kernels.routing import Sorted, find_tile
-from gpu_kernels.target import await_inputs, chain, target
+from gpu_kernels.target import Target, await_inputs, chain, target
 
 # The most rows for which each height of tile but the last is chosen. Few heights, since each one is compiled.
 HEIGHT_LIMITS = {16: 10, 32: 24, 64: 96}
@@ -48,6 +48,15 @@ class Tiles(NamedTuple):
 
 
 @triton.jit
+def _load_words(first_words: tl.tensor, AT_ONCE: tl.constexpr) -> tl.tensor:
+    """[outputs, any, 4]: each of these words [outputs, any, 1], and the next three of its output."""
+    if AT_ONCE:
+        return tl.load(first_words + tl.arange(0, 4)[None, None, :] * 32)
+    else:
+        return panels.in_one_thread([tl.load(first_words + index * 32) for index in (0, 1, 2, 3)])
+
+
+@triton.jit
 def _simple_operand(
     packed: tl.tensor, starts: tl.tensor, columns: tl.tensor, first_input: tl.tensor, TYPE: tl.constexpr,
     LAYOUT: tl.constexpr, SCALED: tl.constexpr, NATIVE: tl.constexpr,
@@ -79,9 +88,9 @@ def _simple_operand(
 
 
 @triton.jit
-def _dot(weights: tl.tensor, values: tl.tensor, sums: tl.tensor, NATIVE: tl.constexpr) -> tl.tensor:
+def _dot(weights: tl.tensor, values: tl.tensor, sums: tl.tensor, WGMMA: tl.constexpr) -> tl.tensor:
     sums = tl.dot(weights, values, sums, out_dtype=sums.dtype)
-    if NATIVE:
+    if WGMMA:
         # Hopper multiplies in the background, and Triton 3.6 lets the next round overwrite the registers that hold the
         # weights meanwhile. Touching the sums makes it wait.
         CONSTRAINTS: tl.constexpr = "=f,f" if sums.dtype == tl.float32 else "=r,r"
@@ -92,7 +101,7 @@ def _dot(weights: tl.tensor, values: tl.tensor, sums: tl.tensor, NATIVE: tl.cons
 @triton.jit
 def _products(
     x: tl.tensor, rows: tl.tensor, starts: tl.tensor, columns: tl.tensor, is_gate: tl.tensor, grid: tl.tensor,
-    LAYOUT: tl.constexpr, SIDES: tl.constexpr, BLOCK_K: tl.constexpr, NATIVE: tl.constexpr,
+    LAYOUT: tl.constexpr, SIDES: tl.constexpr, BLOCK_K: tl.constexpr, NATIVE: tl.constexpr, WGMMA: tl.constexpr,
 ) -> tl.tensor:  # fmt: skip
     """Scaled sums [outputs, rows] in float32. Rows of -1 are padding. 8-bit rows still need their own scales."""
     FORM: tl.constexpr = LAYOUT.format
@@ -112,7 +121,6 @@ def _products(
     if not FORM.composite:
         words = (starts + LAYOUT.words_offset // 4 + columns)[:, None, None]
         words += tl.arange(0, BLOCK_K * FORM.bits // 128)[None, :, None] * 128
-        words += tl.arange(0, 4)[None, None, :] * 32
     lanes = tl.arange(0, BLOCK_K)[:, None]
     x += rows.to(tl.int64)[None, :] * (2 * K if TWO_ORDERS else K) + lanes
     sums = tl.zeros((OUTPUTS, ROWS), tl.int32 if tl.int8 == TYPE and not SCALE_SUMS else tl.float32)
@@ -121,9 +129,9 @@ def _products(
         next_scale_bits = panels.load_scale_bits(starts, columns, 0, FORM, False)
     for k in range(0, K, BLOCK_K):
         if FORM.composite:
-            weights = composite.operand(starts, columns, k // 32, grid, TYPE, LAYOUT, BLOCK_K // 32, NATIVE)
+            weights = composite.operand(starts, columns, k // 32, grid, TYPE, LAYOUT, BLOCK_K // 32, NATIVE, WGMMA)
         else:
-            packed = tl.load(words + k * FORM.bits)
+            packed = _load_words(words + k * FORM.bits, WGMMA or not FORM.quantized)
             if SCALE_SUMS:
                 scale_bits = next_scale_bits
                 next_group = tl.minimum(k + BLOCK_K, K - 1) // FORM.group
@@ -142,12 +150,12 @@ def _products(
         elif SCALE_SUMS and tl.float8e4nv == TYPE:  # the sums are kept in units of the last scale
             scales = panels.to_scales(scale_bits, FORM)
             scales = tl.where(tl.abs(scales) < 1e-20, 1e-20, scales)
-            sums = _dot(weights, values, sums * (sums_unit / scales)[:, None], NATIVE)
+            sums = _dot(weights, values, sums * (sums_unit / scales)[:, None], WGMMA)
             sums_unit = scales
         elif SCALE_SUMS:
             sums += tl.dot(weights, values).to(tl.float32) * panels.to_scales(scale_bits, FORM)[:, None]
         else:
-            sums = _dot(weights, values, sums, NATIVE)
+            sums = _dot(weights, values, sums, WGMMA)
 
     result = sums.to(tl.float32) * sums_unit[:, None]
     if SCALE_AT_END:
@@ -163,7 +171,7 @@ def _matmul(
     order: tl.tensor, counts: tl.tensor, table: tl.tensor, tokens: tl.tensor, experts: tl.tensor, LAYOUT: tl.constexpr,
     SLOT_WORDS: tl.constexpr, PANEL_WORDS: tl.constexpr, SIDES: tl.constexpr, ACTIVATION: tl.constexpr,
     OWN_GATE: tl.constexpr, PICKS_A_ROW: tl.constexpr, EXPERTS: tl.constexpr, ROWS: tl.constexpr, BLOCK_N: tl.constexpr,
-    BLOCK_K: tl.constexpr, NATIVE: tl.constexpr, CHAINED: tl.constexpr,
+    BLOCK_K: tl.constexpr, NATIVE: tl.constexpr, WGMMA: tl.constexpr, CHAINED: tl.constexpr,
 ) -> None:  # fmt: skip
     """Dense without a `table`. With one, `order` and `counts` are `Sorted`, or `order` is the ids alone."""
     await_inputs(CHAINED)
@@ -193,7 +201,7 @@ def _matmul(
         panel %= PANELS
     columns = lanes % 32
     starts = words + panel * PANEL_WORDS
-    result = _products(x, input_rows, starts, columns, panel % 2 == 0, grid, LAYOUT, SIDES, BLOCK_K, NATIVE)
+    result = _products(x, input_rows, starts, columns, panel % 2 == 0, grid, LAYOUT, SIDES, BLOCK_K, NATIVE, WGMMA)
     if x_scales is not None:
         row_scales = tl.load(x_scales + input_rows, mask=rows >= 0)
         result *= row_scales[None, :] * decode.octet_unit(LAYOUT.format, x.dtype.element_ty)
@@ -217,25 +225,30 @@ def _matmul(
     tl.store(out, result, mask=inside)
 
 
-def choose_tiles(layout: Any, rows: float, shared_bytes: int, value_bytes: int = 2) -> Tiles:
+def choose_tiles(layout: Any, rows: float, gpu: Target, value_bytes: int = 2) -> Tiles:
     """For `rows` rows an expert on average."""
     form = layout.format
     height = next((height for height, limit in HEIGHT_LIMITS.items() if rows <= limit), 128)
     if height <= 32:
-        narrow = form.composite or (height == 16 and form.bits != 4)
+        narrow = form.composite or (height == 16 and form.bits != 4) or (form.quantized and not gpu.wgmma)
         tiles = Tiles(height, outputs=64 if narrow else 128, inputs=128, warps=4, stages=3)
     elif value_bytes == 1:
         narrow = form.group and form.activations == "int8"  # scaling integer sums takes a second set of registers
         tiles = Tiles(height, outputs=64 if narrow else 128, inputs=128, warps=4, stages=3)
+    elif form.quantized and not gpu.wgmma:  # small, so that one program multiplies while another decodes
+        tiles = Tiles(height, outputs=128, inputs=32, warps=4, stages=3)
+    elif form.composite:
+        tiles = Tiles(height, outputs=64, inputs=64, warps=4, stages=3)
     else:
-        stages = 4 if form.quantized and not form.composite else 3
+        stages = 4 if form.quantized else 3
         tiles = Tiles(height, outputs=128, inputs=64, warps=4 if height == 64 else 8, stages=stages)
 
     orders = 2 if form.ordered else 1
     weight_bits = _COMPOSITE_BITS if form.composite else form.bits
     input_bytes = tiles.stages * (value_bytes * orders * tiles.rows + tiles.outputs * weight_bits // 8)
     inputs = tiles.inputs
-    while inputs > 32 and (layout.blocks * 32 % inputs or inputs * input_bytes > min(shared_bytes, _PIPELINE_BYTES)):
+    most_bytes = min(gpu.shared_bytes, _PIPELINE_BYTES)
+    while inputs > 32 and (layout.blocks * 32 % inputs or inputs * input_bytes > most_bytes):
         inputs //= 2
     return tiles._replace(inputs=inputs)
 
@@ -255,7 +268,7 @@ def launch(
     """
     layout = matrix.layout
     device = out.device
-    tiles = choose_tiles(layout, mean_rows, target(device).shared_bytes, x.values.itemsize)
+    tiles = choose_tiles(layout, mean_rows, target(device), x.values.itemsize)
     order = counts = table = None
     if grouping is None:
         row_tiles = triton.cdiv(len(out), tiles.rows)
@@ -288,6 +301,7 @@ def launch(
         BLOCK_N=tiles.outputs,
         BLOCK_K=tiles.inputs,
         NATIVE=target(device).native,
+        WGMMA=target(device).wgmma,
         num_warps=tiles.warps,
         num_stages=tiles.stages,
         **matrix.constants(),

@@ -36,10 +36,32 @@ class PackedMatrix(NamedTuple):
 
 
 @triton.jit
+def as_loaded(numbers: tl.tensor) -> tl.tensor:
+    """These numbers, which are not negative, from a load that is always masked.
+
+    Triton decodes in the tensor cores' layout only if all that the weights depend on is loaded or constant. Otherwise
+    they pass through shared memory, which makes a matmul several times slower.
+    """
+    nowhere = numbers.to(tl.int64).to(tl.pointer_type(tl.int32))
+    return tl.load(nowhere, mask=numbers < 0, other=numbers)
+
+
+@triton.jit
+def in_one_thread(words: tl.tuple) -> tl.tensor:
+    """[outputs, any, 4], from four words [outputs, any, 1] that stay in one thread.
+
+    Without wgmma, Triton passes decoded weights through shared memory. A thread then writes them 16 bytes at a time,
+    and meets no bank conflicts.
+    """
+    joined = tl.join(tl.join(words[0], words[2]), tl.join(words[1], words[3]))
+    return joined.reshape(words[0].shape[0], words[0].shape[1], 4)
+
+
+@triton.jit
 def _load_item(items: tl.tensor, columns: tl.tensor, BYTES: tl.constexpr, WORDS: tl.constexpr) -> tl.tensor:
     """In the low bits of an int32. Triton pipelines no load of under 32 bits, so with WORDS its neighbours come too."""
     if WORDS:
-        bits = tl.load(items + columns // (4 // BYTES)) >> (columns % (4 // BYTES) * (8 * BYTES))
+        bits = tl.load(items + columns // (4 // BYTES)) >> as_loaded(columns % (4 // BYTES) * (8 * BYTES))
     else:
         TYPE: tl.constexpr = tl.int8 if BYTES == 1 else tl.int16 if BYTES == 2 else tl.int32
         bits = tl.load(items.to(tl.pointer_type(TYPE)) + columns).to(tl.int32)

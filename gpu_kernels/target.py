@@ -18,6 +18,7 @@ class Target(NamedTuple):
     shared_bytes: int  # the most shared memory that one program may use
     chained: bool  # it has programmatic dependent launch (PDL): see `await_inputs`
     fp8: bool = True  # its tensor cores multiply FP8
+    wgmma: bool = False  # Hopper's matmul, for which Triton lets each thread decode the weights that it multiplies
 
 
 @functools.cache
@@ -32,6 +33,7 @@ def target(device: torch.device) -> Target:
         shared_bytes=properties.shared_memory_per_block_optin,
         chained=capability >= (9, 0),
         fp8=capability >= (8, 9),
+        wgmma=properties.major == 9,
     )
 
 

@@ -1,5 +1,9 @@
-"""Compiles every kernel for a GPU that is not there: `python -m tests.gpu_kernels.compile_for 86`."""
+"""Compiles every kernel for a GPU that is not there: `python -m tests.gpu_kernels.compile_for 86`.
 
+With GGUF types after the number, it compiles only their matmuls.
+"""
+
+import re
 import sys
 from dataclasses import replace
 
@@ -35,6 +39,7 @@ from tests.weights import GGUF_FORMATS
 
 CAPABILITY = int(sys.argv[1])
 SHARED_BYTES = (227 if CAPABILITY == 90 else 99) << 10
+TARGET = target.Target(True, 128, SHARED_BYTES, CAPABILITY >= 90, CAPABILITY >= 89, CAPABILITY == 90)
 
 
 class Driver:
@@ -51,7 +56,8 @@ class Driver:
 def compile_only(self, *arguments, grid, warmup, real=JITFunction.run, **keywords):
     kernel = real(self, *arguments, grid=grid, warmup=True, **keywords)
     assert kernel.metadata.shared <= SHARED_BYTES, (kernel.name, kernel.metadata.shared)
-    print(kernel.name, kernel.metadata.shared)
+    stages_weights = re.search(r"local_alloc %weights\w* : \(tensor", kernel.asm["ttgir"])
+    print(kernel.name, kernel.metadata.shared, "staged" if stages_weights else "")
 
 
 def zeros(*shape, dtype=torch.bfloat16):
@@ -153,7 +159,11 @@ for module in (
     plain_matvec,
     target,
 ):
-    module.target = lambda device: target.Target(True, 128, SHARED_BYTES, CAPABILITY >= 90, CAPABILITY >= 89)
+    module.target = lambda device: TARGET
+for kind in sys.argv[2:]:
+    compile_experts(GGUF_FORMATS[kind], 4096)
+if sys.argv[2:]:
+    sys.exit()
 for form, tokens in [
     (Format("int4", 32), 1),
     (Format("int4", 128), 4096),
