@@ -33,7 +33,7 @@ class Flags(NamedTuple):
     done: Tensor  # the CPU sets it when the job has ended
     failed: Tensor  # set for good when a wait passes its deadline
     gave_up: Tensor  # the same on the GPU, so that later waits end at once
-    pending: Tensor  # whether the CPU has any pick of the current layer
+    pending: Tensor  # whether the CPU has picks of the current layer, and has not answered yet
 
 
 @triton.jit
@@ -118,15 +118,33 @@ def dispatch(
 
 
 @triton.jit
+def _poll(word: tl.tensor) -> tl.tensor:
+    """A word of pinned memory in the program's first warp, and 1 in the others.
+
+    Reads of one address cross the link one after another, so each further warp would add a microsecond to a wait.
+    """
+    ASSEMBLY: tl.constexpr = """{
+        .reg .b32 thread;
+        .reg .b64 value;
+        .reg .pred first_warp;
+        mov.u32 thread, %tid.x;
+        setp.lt.u32 first_warp, thread, 32;
+        mov.b64 value, 1;
+        @first_warp ld.acquire.sys.global.b64 value, [$1];
+        mov.b64 $0, value;
+    }"""
+    return tl.inline_asm_elementwise(ASSEMBLY, "=l,l", [word], tl.int64, False, 1)
+
+
+@triton.jit
 def _await_cpu(flags: Flags, nanoseconds: tl.tensor, NATIVE: tl.constexpr) -> None:
+    """Only the program's first warp waits."""
     done = tl.load(flags.gave_up)
     waited = tl.zeros((), tl.int64)
     start = tl.extra.cuda.globaltimer() if NATIVE else waited
     while (done == 0) & (waited < nanoseconds):
         if NATIVE:
-            done = tl.inline_asm_elementwise(
-                "ld.acquire.sys.global.b64 $0, [$1];", "=l,l", [flags.done], tl.int64, False, 1
-            )
+            done = _poll(flags.done)
             waited = tl.extra.cuda.globaltimer() - start
         else:
             done = tl.load(flags.done)
@@ -134,6 +152,20 @@ def _await_cpu(flags: Flags, nanoseconds: tl.tensor, NATIVE: tl.constexpr) -> No
     if done == 0:
         tl.store(flags.gave_up, 1)
         tl.store(flags.failed, 1)
+
+
+@triton.jit
+def _await_reply(flags: Flags, nanoseconds: tl.tensor, NATIVE: tl.constexpr) -> None:
+    """The first program waits for the CPU, and all wait for that program, through the GPU's own memory."""
+    pending = tl.load(flags.pending, volatile=True)
+    if (pending != 0) & (tl.program_id(0) == 0) & (tl.program_id(1) == 0):
+        _await_cpu(flags, nanoseconds, NATIVE)
+        tl.atomic_xchg(flags.pending, 0, sem="release")
+    if NATIVE:
+        pending = tl.full((), 1, tl.int64)
+        while pending != 0:
+            ASSEMBLY: tl.constexpr = "ld.acquire.gpu.global.b64 $0, [$1];"
+            pending = tl.inline_asm_elementwise(ASSEMBLY, "=l,l", [flags.pending], tl.int64, False, 1)
 
 
 @triton.jit(do_not_specialize=["nanoseconds"])
@@ -167,9 +199,8 @@ def _collect(
             result = tl.load(results + pick * HIDDEN + columns, mask=inside & (slot >= 0), other=0.0)
             total += tl.load(weights + pick, mask=slot >= 0, other=0.0) * result.to(tl.float32)
     if reply is not None:
-        if flags is not None:  # noqa: SIM102 - one test is made when compiling, the other when running
-            if tl.load(flags.pending) != 0:
-                _await_cpu(flags, nanoseconds, NATIVE)
+        if flags is not None:
+            _await_reply(flags, nanoseconds, NATIVE)
         replied = reply + token * HIDDEN + columns
         total += tl.load(replied, mask=inside & token_needs_cpu, other=0.0, cache_modifier=".cv")
     tl.store(out + token * HIDDEN + columns, total, mask=inside)

@@ -127,7 +127,7 @@ class Handoff:
     ) -> Tensor:
         """Wait for the CPU's reply, and add the GPU's `results` for the picks that have a slot in `table`.
 
-        With `by_flags` the summing kernel itself waits, which suits a few tokens: each of its programs polls the flag.
+        With `by_flags` the summing kernel itself waits, which suits a few tokens: its programs hold their SMs.
         """
         deadline = _LEAST_SECONDS + ids.numel() * layer.layout.nbytes / _LEAST_BYTES_A_SECOND
         if not self.flags_work:
