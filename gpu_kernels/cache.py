@@ -6,9 +6,10 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from gpu_kernels.target import await_inputs, chain, target
+from gpu_kernels.target import await_inputs, chain
 
 _COPY_WORDS = 4096  # that a program copies in one round
+_COPY_PROGRAMS = 16  # fill the link. More only make the hand-off queue behind their reads
 _PICKS = tl.constexpr(256)  # that a program reads in one round
 
 
@@ -113,5 +114,5 @@ def fetch(jobs: Tensor, runs: Tensor, slots: Tensor) -> None:
     runs  int64 [any, 4]: the address of expert 0's part, the step to the next expert, the part's place in a slot, and
           its length. All are multiples of 64 bytes
     """
-    grid = (target(slots.device).processors // 2, len(runs))
+    grid = (_COPY_PROGRAMS, len(runs))
     _fetch[grid](jobs, runs, slots, SLOT_WORDS=slots.stride(0), WORDS=_COPY_WORDS, num_warps=8, **chain(slots.device))
