@@ -5,6 +5,7 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from hybrid_moe.checkpoint.embedding import Embedding, EmbeddingTable
+from hybrid_moe.checkpoint.gguf.rows import row_decoder
 from hybrid_moe.checkpoint.gguf.tensor import FLOAT_TYPES, GgufTensor, dequantize
 from hybrid_moe.checkpoint.inventory import Fusion, Inventory
 from hybrid_moe.checkpoint.lora import Adapters
@@ -25,11 +26,11 @@ class _GgufEmbedding(Embedding):
     def load(self) -> EmbeddingTable:
         if self.kind in FLOAT_TYPES:
             return Embedding(self.matrix).load()
-        blocks = self.matrix.values.read()
+        decode = row_decoder(self.matrix.values.read(), self.kind)
 
         def rows(ids: np.ndarray) -> np.ndarray:
-            values = dequantize(blocks[ids], self.kind)
-            if not np.isfinite(values).all():
+            values = decode(ids)
+            if values is None:
                 raise self.matrix.not_finite()
             return values.view(np.uint8)
 
