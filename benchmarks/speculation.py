@@ -152,14 +152,19 @@ def force_picks_by_position(runner: DecoderRunner, picks: np.ndarray) -> None:
     runner.run = forcing(runner.run)
 
 
+def forced_tokens(count: int, chance: float) -> list[int]:
+    """Exactly that share of them is the draft, 0, in a random order."""
+    return (np.random.default_rng(0).permutation(count) >= chance * count).astype(int).tolist()
+
+
 def compare_drafts(runner: DecoderRunner, prompt_tokens: int, new_tokens: int, repeats: int) -> None:
     prompt = list(range(1, 1 + prompt_tokens))
 
     def run(chance: float, speculator: Speculator | None) -> Timed:
         for cache in runner.backend.store.caches:
             cache.restart(len(cache.slots))
-        rng = np.random.default_rng(0)
-        request = Request(list(prompt), new_tokens, lambda logits: int(rng.random() >= chance))
+        tokens = iter(forced_tokens(new_tokens, chance))
+        request = Request(list(prompt), new_tokens, lambda logits: next(tokens))
         return decode(Scheduler(runner, speculator), [request])
 
     for chance in (0.8, 0.3):
