@@ -262,7 +262,7 @@ class Layout:
     def panels(self) -> int:
         return ceil_div(self.outputs, PANEL)
 
-    @property
+    @cached_property
     def blocks(self) -> int:
         return ceil_div(self.inputs, BLOCK)
 
@@ -271,7 +271,7 @@ class Layout:
         """Blocks in a group."""
         return ceil_div(self.format.group, BLOCK) or self.blocks
 
-    @property
+    @cached_property
     def groups(self) -> int:
         return ceil_div(self.blocks, self.group_blocks) * self.format.block_groups
 

@@ -153,20 +153,20 @@ def _row_items(layout: Layout, rows: Rows) -> list[_Items]:
     ]
 
 
-def pack(
-    layout: Layout,
-    rows: Rows,
-    target: np.ndarray,
-    first: int = 0,
-    panel_stride: int | None = None,
-    calls: Calls | None = None,
-) -> bool:
+def pack(layout: Layout, rows: Rows, target: np.ndarray, first: int = 0, panel_stride: int | None = None) -> bool:
     """Write rows `first` onwards of a matrix into uint8 `target`, which starts zeroed. Other rows are left alone.
 
     Panels lie end to end, or `panel_stride` bytes apart. Returns whether all scales are finite.
-    `calls` are made first. They may be what fills `rows`, if those are contiguous and of whole blocks.
     """
-    calls = calls or Calls()
+    calls = Calls()
+    pack_later(layout, rows, target, first, panel_stride, calls)
+    return calls.make()
+
+
+def pack_later(
+    layout: Layout, rows: Rows, target: np.ndarray, first: int, panel_stride: int | None, calls: Calls
+) -> None:
+    """Add a `pack` to `calls`. Earlier ones may be what fills `rows`, if those are contiguous and of whole blocks."""
     form = layout.format
     row_count = len(rows.values)
     panel_stride = panel_stride or layout.panel_bytes
@@ -183,6 +183,7 @@ def pack(
         stored = calls.address(source)
         calls.add(_pack_words.address, stored, words, first, row_count, panel_stride, layout.blocks, form.bits)
 
+    group_bytes = form.group_bytes
     for items in _row_items(layout, rows):
         if items.values is None:
             continue
@@ -199,11 +200,10 @@ def pack(
             panel_stride,
             count,
             items.item_bytes,
-            form.group_bytes,
+            group_bytes,
             items.infinity or 0,
             expected=1,
         )
-    return calls.make()
 
 
 def to_float32(values: np.ndarray, element: str) -> np.ndarray:

@@ -2,6 +2,7 @@
 
 import functools
 import logging
+import os
 from collections.abc import Mapping, Sequence
 
 import torch
@@ -49,6 +50,7 @@ def _on_compile(*, cache_hit: bool, **_: object) -> None:
 
 triton.knobs.compilation.listener = triton.knobs.compilation.listener or _on_compile
 triton_cache.install()
+os.environ.setdefault("TRITON_DEFAULT_FP_FUSION", "1")  # Triton 3.9 warns without it, and later ones would use no FMA
 
 
 def _kernel_inputs(x: Tensor, layer: AttentionLayer | LatentLayer, batch: Batch) -> attention.Inputs:
@@ -80,6 +82,8 @@ class TritonBackend(Backend):
     def __init__(
         self, pool: Pool, device: torch.device, dtype: torch.dtype, options: BackendOptions | None = None
     ) -> None:
+        if device.type == "cuda":
+            triton_cache.compute_key_meanwhile()
         options = options or BackendOptions()
         library = LibraryChooser(options.library, device, dtype)
         super().__init__(pool, device, dtype, options, _Uploader(device), library)

@@ -9,11 +9,12 @@ import hashlib
 import json
 import logging
 import tempfile
+import threading
 from pathlib import Path
 from typing import Any
 
 import triton
-from triton.runtime.cache import FileCacheManager
+from triton.runtime.cache import FileCacheManager, triton_key
 
 log = logging.getLogger(__name__)
 
@@ -82,3 +83,8 @@ def install() -> None:
     """Use the checked cache, unless the application has chosen a cache of its own."""
     if triton.knobs.cache.manager_class is None:
         triton.knobs.cache.manager_class = CheckedCache
+
+
+def compute_key_meanwhile() -> None:
+    """The first launch needs a hash of Triton's own files, which takes most of a second."""
+    threading.Thread(target=triton_key, name="hybrid-moe-triton-key", daemon=True).start()

@@ -1,5 +1,6 @@
 """The canonical form of a weight matrix, whatever format it is stored in, and its way into the packed layout."""
 
+import functools
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
@@ -21,6 +22,12 @@ from hybrid_moe.errors import CheckpointError
 _PIECE_BYTES = 1 << 20  # read, quantized and packed while it is in the L2 cache
 _SCALE_TYPES = {"e8m0": "float8_e8m0fnu", "e4m3": "float8_e4m3fn"}
 _FIELDS_BY_ROW = "values", "scales", "zeros", "factors", "bias", "lora_b"
+
+
+@functools.cache
+def _first_equal(layout: ExpertLayout) -> ExpertLayout:
+    """It has its sizes worked out already."""
+    return layout
 
 
 def scale_type(form: Format) -> torch.dtype:
@@ -137,11 +144,22 @@ class Matrix:
         what = "scales" if self.stored.format.quantized else "weights"
         return CheckpointError(f"The {what} of {self.name} are not all finite. Download the checkpoint again.")
 
-    def pack(self, layout: Layout, target: np.ndarray, first: int = 0, panel_stride: int | None = None) -> None:
-        """Become rows `first` onwards of a packed matrix, in memory that starts zeroed. The order is not written."""
+    def pack(
+        self,
+        layout: Layout,
+        target: np.ndarray,
+        first: int = 0,
+        panel_stride: int | None = None,
+        later: Calls | None = None,
+    ) -> None:
+        """Become rows `first` onwards of a packed matrix, in memory that starts zeroed. The order is not written.
+
+        A small matrix leaves its work to the calls `later`. If those fail, a pack without them says why.
+        """
         for offset, piece in self.pieces():
-            calls = Calls()
-            if packing.pack(layout, piece.read(calls), target, first + offset, panel_stride, calls):
+            calls = later if later and piece is self else Calls()
+            packing.pack_later(layout, piece.read(calls), target, first + offset, panel_stride, calls)
+            if calls is later or calls.make():
                 continue
             # A read was cut short or a scale is not finite. Plain reads tell which.
             if not packing.pack(layout, piece.read(), target, first + offset, panel_stride):
@@ -199,7 +217,7 @@ class Expert:
             hidden=self.up.stored.inputs,
             intermediate=self.up.stored.outputs,
             up_format=self.up.kept,
-            down_format=replace(self.down.kept, ordered=False),
+            down_format=replace(self.down.kept, ordered=False) if self.down.kept.ordered else self.down.kept,
             biased=self.up.bias is not None,
             activation=self.activation,
             adapters=adapters,
@@ -214,17 +232,25 @@ class Expert:
 
     def pack(self, target: np.ndarray) -> None:
         """Into layout.nbytes of zeroed memory, or over another expert of this layout."""
-        layout = self.layout
+        calls = Calls()
+        self._pack(target, calls)
+        if not calls.make():
+            self._pack(target, None)
+
+    def _pack(self, target: np.ndarray, later: Calls | None) -> None:
+        layout = _first_equal(self.layout)
         down_order = self.down.order.tensor().numpy() if self.down.order else None
         up = self.up if down_order is None else self.up.selected(down_order)
         gate = up
         if self.gate:
             gate = self.gate if down_order is None else self.gate.selected(down_order)
-            gate.pack(layout.gate, target, panel_stride=layout.pair_bytes)
+            gate.pack(layout.gate, target, panel_stride=layout.pair_bytes, later=later)
             gate.pack_order(target[layout.order_offset :])
-        up.pack(layout.up, target[layout.gate_panel_bytes :], panel_stride=layout.pair_bytes)
+        up.pack(layout.up, target[layout.gate_panel_bytes :], panel_stride=layout.pair_bytes, later=later)
         up.pack_order(target[layout.up_order_offset :])
-        self.down.pack(layout.down, target[layout.down_offset :])
+        self.down.pack(layout.down, target[layout.down_offset :], later=later)
+        if not layout.rank:
+            return
 
         updates = target[layout.updates_offset :].view(np.int16).reshape(layout.adapters, 3, layout.update_bytes // 2)
         for index, matrix in enumerate((gate, up, self.down)):

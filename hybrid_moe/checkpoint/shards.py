@@ -116,12 +116,13 @@ class Entry:
 
     def read(self, calls: Calls | None = None) -> np.ndarray:
         """uint8 [rows, row_bytes]. With `calls`, it may be filled only once they are made."""
-        data = np.empty(self.nbytes, np.uint8)
+        rows = np.empty((self.row_count, self.row_bytes), np.uint8)
+        data = rows.reshape(-1)
         if calls and isinstance(self.store, File):
             self.store.read_later(self.offset, data, calls)
         else:
             self.store.read(self.offset, data)
-        return data.reshape(self.row_count, self.row_bytes)
+        return rows
 
     def start(self, nbytes: int) -> bytes:
         """At most its first `nbytes`."""
