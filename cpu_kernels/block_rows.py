@@ -105,7 +105,7 @@ class BlockRows:
         self._block_type = filled(_BLOCK_TYPE, **sizes, **fields)
 
     def _field_record(self, field: Field, items: int) -> np.ndarray:
-        width = field.bits.shape[1]
+        width: int = field.bits.shape[1]
         low_width = _LOW_WIDTHS.get(width, width)
         padded = np.pad(field.bits, ((0, 0), (0, 1)))
         bit_numbers = np.ascontiguousarray(padded[:, [0, low_width]].repeat(items // len(padded), 0), np.int32)

@@ -157,9 +157,9 @@ def _await_cpu(flags: Flags, nanoseconds: tl.tensor, NATIVE: tl.constexpr) -> No
 @triton.jit
 def _await_reply(flags: Flags, nanoseconds: tl.tensor, NATIVE: tl.constexpr) -> None:
     """The first program waits for the CPU, and all wait for that program, through the GPU's own memory."""
-    pending = tl.load(flags.pending, volatile=True)
-    if (pending != 0) & (tl.program_id(0) == 0) & (tl.program_id(1) == 0):
-        _await_cpu(flags, nanoseconds, NATIVE)
+    if (tl.program_id(0) == 0) & (tl.program_id(1) == 0):
+        if tl.load(flags.pending) != 0:
+            _await_cpu(flags, nanoseconds, NATIVE)
         tl.atomic_xchg(flags.pending, 0, sem="release")
     if NATIVE:
         pending = tl.full((), 1, tl.int64)
