@@ -93,6 +93,12 @@ class Batch(NamedTuple):
         assert self.token_inputs is not None
         return self.token_inputs[:, columns]
 
+    def move_window_pages(self, cache: Tensor) -> None:
+        """Before the pass writes to a cache of window pages."""
+        if self.window_moves is not None:
+            sources, targets = self.window_moves.unbind(1)
+            cache[targets] = cache[sources]
+
     def causal(self) -> "Batch":
         return self._replace(last_visible=None)
 

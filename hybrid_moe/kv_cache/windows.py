@@ -157,7 +157,6 @@ class WindowRadixCache(RadixCache):
         self._padding_page = sizes.pages * sizes.stride
         first_scratch = self._padding_page + sizes.stride
         self._free_scratch = list(range(first_scratch, first_scratch + sizes.scratch_pages))
-        self._has_scratch = sizes.scratch_pages > 0
         self._pool = WindowPool(sizes, memory)
         self._held: dict[BlockTable, _Held] = {}
 
@@ -233,7 +232,7 @@ class WindowRadixCache(RadixCache):
     def _chunk_pages(self, table: BlockTable, end: int) -> _ChunkPages | None:
         """For a chunk up to this length. None if there are too few pages."""
         new = range(len(table.window_pages), ceil_div(end, PAGE))
-        first_needed = self._first_page(end) if self._has_scratch else 0
+        first_needed = self._first_page(end)
         unneeded = [index for index in new if index < first_needed and not self._is_kept(table, index)]
         passing = unneeded[: max(0, len(new) - self._pool.spare)]  # a later prompt may still want the others
         lasting = sorted(set(new).difference(passing))

@@ -63,9 +63,7 @@ def _expert_parallel(
     }
     needs = replace(needs, layers={layer: needs.layers[layer]._replace(experts=len(ids[layer])) for layer in ids})
     if rank_info.rank:  # it holds nothing but experts
-        needs = replace(
-            needs, dense=0, embedding=0, kv_per_token=0, state=0, window=0, window_per_token=0, alike_windows=0
-        )
+        needs = replace(needs, dense=0, embedding=0, kv_per_token=0, state=0, window=0, window_per_token=0)
     plan = planner(replace(config, layers=settings), needs)
     return RankPlan(needs, plan, _experts_with_ids(weights, ids), ids, held)
 

@@ -1,12 +1,14 @@
 """Finds every weight of our decoder in the shard headers, and counts the memory that it needs."""
 
+from collections import Counter
 from dataclasses import replace
 
+from cpu_kernels.layout import ceil_div
 from hybrid_moe.backends.hardware import Hardware
 from hybrid_moe.checkpoint.inventory import Inventory
 from hybrid_moe.checkpoint.matrix import Projection
 from hybrid_moe.models.family import Family
-from hybrid_moe.models.parts.base import PartWeights
+from hybrid_moe.models.parts.base import PartWeights, WindowCache
 from hybrid_moe.models.reader import WeightFormats, WeightReader
 from hybrid_moe.models.spec import DecoderSpec
 from hybrid_moe.models.weights import ModelWeights
@@ -14,6 +16,18 @@ from hybrid_moe.placement.budget import MemoryNeeds
 from hybrid_moe.placement.ranks import RankInfo
 
 _HIDDEN_COPIES = 5  # of a token's activations, outside any one part
+_CHUNK_TO_POOL = 4  # about so many scratch pages go with each page of the window pool
+
+
+def _window_scratch(caches: Counter[WindowCache], stride: int) -> int:
+    """Bytes a token, if up to `stride` equal caches share scratch pages. The pool takes `stride` times as many."""
+    return sum(ceil_div(count, stride) * cache.token_bytes for cache, count in caches.items())
+
+
+def _window_stride(caches: Counter[WindowCache]) -> int:
+    """The one that takes the least memory. A large one saves scratch, and leaves gaps among the rarer caches."""
+    strides = range(1, max(caches.values(), default=1) + 1)
+    return min(strides, key=lambda stride: (stride + _CHUNK_TO_POOL) * _window_scratch(caches, stride))
 
 
 class DecoderWeights(ModelWeights):
@@ -78,9 +92,13 @@ class DecoderWeights(ModelWeights):
             scratch_per_token=residual_and_scores + activations * hardware.activations(self.stored).itemsize,
             state=sum(part.state_bytes for part in parts),
         )
-        needs = replace(needs, window=self.window, window_per_token=sum(part.window_bytes(cache) for part in parts))
-        page_shapes = [part.window_page_shape for part in parts if part.window]
-        if len(set(page_shapes)) != 1 or None in page_shapes:
-            return needs
-        scratch_per_token = needs.scratch_per_token + needs.window_per_token // len(page_shapes)
-        return replace(needs, alike_windows=len(page_shapes), scratch_per_token=scratch_per_token)
+        window_caches = Counter(each for part in parts for each in part.window_caches(cache))
+        stride = _window_stride(window_caches)
+        window_scratch = _window_scratch(window_caches, stride)
+        return replace(
+            needs,
+            scratch_per_token=needs.scratch_per_token + window_scratch,
+            window=self.window,
+            window_per_token=stride * window_scratch,
+            window_stride=stride,
+        )

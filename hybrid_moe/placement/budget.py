@@ -28,8 +28,7 @@ _SNAPSHOT_SLOTS = 4  # of recurrent state, beyond one for each sequence of a bat
 _MAX_HOST_STATES = 64
 _MAX_HOST_PAGES = 1 << 16
 _SPARE_WINDOW_PAGES = 2  # a window's last page may be copied, and a kept one starts a little earlier
-_BATCH_WINDOW_PAGES = 64  # the least for the windows of a batch. Past that, sequences share the pages of a chunk
-_BATCH_WINDOW_BYTES = 256 << 20  # the same where a chunk has scratch pages. Past that, sequences wait
+_BATCH_WINDOW_BYTES = 256 << 20  # the least for the windows of a batch. Past that, sequences wait
 
 
 class LayerSize(NamedTuple):
@@ -55,7 +54,7 @@ class MemoryNeeds:
     state: int = 0  # of one sequence in recurrent layers
     window: int = 0  # tokens in the longest sliding window
     window_per_token: int = 0  # in the layers that have one, which `kv_per_token` leaves out
-    alike_windows: int = 0  # the count of those layers, if their pages are alike, so that they can share scratch pages
+    window_stride: int = 1  # how many of their caches share the scratch pages of a chunk
 
     def window_bytes(self, pages: int) -> int:
         """With the page for padding."""
@@ -154,8 +153,7 @@ def _chunk_tokens(config: Config, needs: MemoryNeeds, cache: int, most: int, roo
     if isinstance(config.chunked_prefill_size, int):
         return min(config.chunked_prefill_size, cache)
     chunk = most
-    token_bytes = needs.scratch_per_token + (0 if needs.alike_windows else needs.window_per_token)
-    while chunk > _LEAST_CHUNK and chunk * token_bytes > room:
+    while chunk > _LEAST_CHUNK and chunk * needs.scratch_per_token > room:
         chunk //= 2
     return min(chunk, cache)
 
@@ -193,22 +191,18 @@ def _context_tokens(config: Config, needs: MemoryNeeds, cache: int) -> int:
     return config.max_context if isinstance(config.max_context, int) else min(cache, needs.context_limit)
 
 
-def _window_pages(config: Config, needs: MemoryNeeds, cache: int, chunk: int) -> int:
+def _window_pages(config: Config, needs: MemoryNeeds, cache: int) -> int:
     if not needs.window:
         return 0
     one_window = math.ceil(needs.window / PAGE) + 1  # it need not start on a page
-    if needs.alike_windows:
-        whole_contexts = math.ceil(cache / _context_tokens(config, needs, cache))
-        cheap_windows = _BATCH_WINDOW_BYTES // (one_window * PAGE * needs.window_per_token)
-        pages = one_window * min(config.max_batch, max(whole_contexts + 1, cheap_windows)) + _SPARE_WINDOW_PAGES
-    else:
-        for_batch = min(config.max_batch * (one_window + 1), _BATCH_WINDOW_PAGES)
-        pages = max(one_window + 1 + chunk // PAGE, for_batch)
+    whole_contexts = math.ceil(cache / _context_tokens(config, needs, cache))
+    cheap_windows = _BATCH_WINDOW_BYTES // (one_window * PAGE * needs.window_per_token)
+    pages = one_window * min(config.max_batch, max(whole_contexts + 1, cheap_windows)) + _SPARE_WINDOW_PAGES
     return min(math.ceil(cache / PAGE) + 1, pages)
 
 
-def _window_bytes(config: Config, needs: MemoryNeeds, cache: int, chunk: int) -> int:
-    return needs.window_bytes(_window_pages(config, needs, cache, chunk))
+def _window_bytes(config: Config, needs: MemoryNeeds, cache: int) -> int:
+    return needs.window_bytes(_window_pages(config, needs, cache))
 
 
 def make_plan(
@@ -222,9 +216,9 @@ def make_plan(
         gpu_experts=_gpu_expert_bytes(needs, on_gpu),
         cpu_experts=_cpu_expert_bytes(needs, on_gpu),
         states=_state_slots(config, needs),
-        window_pages=_window_pages(config, needs, cache, chunk),
-        window_stride=needs.alike_windows or 1,
-        window_scratch=math.ceil(chunk / PAGE) if needs.alike_windows else 0,
+        window_pages=_window_pages(config, needs, cache),
+        window_stride=needs.window_stride,
+        window_scratch=math.ceil(chunk / PAGE) if needs.window else 0,
     )
 
 
@@ -295,14 +289,13 @@ def _divide_gpu(
     ring = needs.ring if unplaced else 0
     room = budget - _GPU_MARGIN - needs.dense - ring - needs.state * _state_slots(config, needs)
 
-    least_windows = _window_bytes(config, needs, DEFAULT_CONTEXT, _LEAST_CHUNK)
+    least_windows = _window_bytes(config, needs, DEFAULT_CONTEXT)
     unasked = room - asked - _GPU_CHUNK * needs.scratch_per_token - least_windows
     spare_room = max(_SPARE_SHARE * unasked, unasked - unplaced) if long_context else 0
     cache = _cache_tokens(config, needs, room - _LEAST_CHUNK * needs.scratch_per_token - least_windows, spare_room)
-    room -= cache * needs.kv_per_token
-    for_chunk = room - asked - _window_bytes(config, needs, cache, 0)
+    room -= cache * needs.kv_per_token + _window_bytes(config, needs, cache)
+    for_chunk = room - asked
     chunk = _chunk_tokens(config, needs, cache, _GPU_CHUNK, for_chunk / 2 if fills else for_chunk)
-    room -= _window_bytes(config, needs, cache, chunk)
     return _GpuDivision(cache, chunk, room - chunk * needs.scratch_per_token)
 
 
@@ -360,6 +353,6 @@ def plan_for_cpu(config: Config, needs: MemoryNeeds, ram: int, stand_in: bool) -
     cache = _cache_tokens(config, needs, room / 2, 0 if stand_in else _SPARE_SHARE * room)
     chunk = _chunk_tokens(config, needs, cache, _CPU_CHUNK, room / 4)
     needed_ram = fixed + cache * needs.kv_per_token + chunk * needs.scratch_per_token
-    needed_ram += _window_bytes(config, needs, cache, chunk)
+    needed_ram += _window_bytes(config, needs, cache)
     spare_ram = check_ram(config, needed_ram, ram, "a lower --max-context")
     return _with_prompt_cache(config, needs, make_plan(config, needs, on_gpu, cache, chunk), spare_ram)

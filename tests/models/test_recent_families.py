@@ -146,9 +146,12 @@ def test_our_kernels_match_past_the_indexers_limit(write, kind, settings):
     [(EXACT, 1e-4), ({"device": "cpu"}, 0.04), pytest.param({"num_gpu_experts": 3}, 0.04, marks=pytest.mark.gpu)],
     ids=["exact", "cpu", "split"],
 )
-def test_long_chunks_pass_through_scratch_pages_beside_another_sequence(tmp_path, monkeypatch, settings, tolerance):
+@pytest.mark.parametrize("kind", ["gemma4_text", "deepseek_v4"])
+def test_long_chunks_pass_through_scratch_pages_beside_another_sequence(
+    tmp_path, monkeypatch, kind, settings, tolerance
+):
     monkeypatch.setattr("hybrid_moe.placement.budget._BATCH_WINDOW_BYTES", 0)
-    reference = build("gemma4_text", sliding_window=200, max_position_embeddings=4096, **ALL_EXPERTS)
+    reference = build(kind, sliding_window=200, max_position_embeddings=4096, index_topk=512, **ALL_EXPERTS)
     reference.save_pretrained(tmp_path)
     scheduler = load(tmp_path, chunked_prefill_size=500, max_context=4096, **settings)._session.scheduler
     scheduler._pacer = Mock(tokens=500)

@@ -11,7 +11,7 @@ from hybrid_moe.backends.base import Backend, Linear
 from hybrid_moe.backends.batch import Batch
 from hybrid_moe.backends.layers import NO_WINDOW, AttentionLayer, CacheFormat
 from hybrid_moe.checkpoint.matrix import Matrix, Projection, projections
-from hybrid_moe.models.parts.base import Mixer, PartWeights
+from hybrid_moe.models.parts.base import Mixer, PartWeights, WindowCache
 from hybrid_moe.models.parts.context import LoadContext
 from hybrid_moe.models.parts.linear import OutputProjection, load_side_by_side, rows_of_heads
 from hybrid_moe.models.parts.norm import Norm, NormWeights
@@ -123,9 +123,8 @@ class Attention:
         if self.value_norm:
             by_head = qkv.view(len(x), -1, self.layer.head_dim)
             self.backend.norm(by_head[:, -self.layer.kv_heads :], *self.value_norm)
-        if self.windowed and batch.window_moves is not None:
-            sources, targets = batch.window_moves.unbind(1)
-            self.layer.cache[targets] = self.layer.cache[sources]
+        if self.windowed:
+            batch.move_window_pages(self.layer.cache)
         out = self.backend.attention(qkv, self.layer, batch.windowed() if self.windowed else batch.causal())
         if self.gate:
             out = self.backend.gate(out, self.gate(x), silu=False)
@@ -144,7 +143,6 @@ class AttentionWeights(PartWeights[Mixer]):
         kv_heads = _kv_heads_of(rank_info, spec.kv_heads)
         self._heads = len(heads)
         self._kv_heads = len(kv_heads)
-        self.window_page_shape = (self._kv_heads, spec.head_dim) if spec.window else None
 
         query_width = spec.heads * spec.head_dim
         key_width = spec.kv_heads * spec.head_dim
@@ -186,8 +184,9 @@ class AttentionWeights(PartWeights[Mixer]):
     def kv_bytes(self, cache: CacheFormat) -> int:
         return 0 if self.window else cache.attention_bytes(self._kv_heads, self._spec.head_dim)
 
-    def window_bytes(self, cache: CacheFormat) -> int:
-        return cache.attention_bytes(self._kv_heads, self._spec.head_dim) if self.window else 0
+    def window_caches(self, cache: CacheFormat) -> list[WindowCache]:
+        shape = self._kv_heads, self._spec.head_dim
+        return [WindowCache(cache.attention_bytes(*shape), shape)] if self.window else []
 
     def load(self, context: LoadContext) -> Mixer:
         spec = self._spec

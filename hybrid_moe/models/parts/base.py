@@ -2,7 +2,7 @@
 
 import abc
 from collections.abc import Callable
-from typing import Generic, TypeVar
+from typing import Generic, NamedTuple, TypeVar
 
 from torch import Tensor
 
@@ -16,6 +16,14 @@ Mixer = Callable[[Tensor, Batch], Tensor]  # mixes tokens: from normalized rows 
 Mlp = Callable[[Tensor, Batch], list[Tensor]]  # works on each token alone: to one or two terms that are added
 
 
+class WindowCache(NamedTuple):
+    """A cache of window pages. Equal ones can share scratch pages."""
+
+    token_bytes: int
+    shape: tuple[int, ...]
+    precise: bool = False
+
+
 class PartWeights(abc.ABC, Generic[Loaded]):
     """A part as the shard headers describe it."""
 
@@ -23,15 +31,14 @@ class PartWeights(abc.ABC, Generic[Loaded]):
     scratch: int  # values that it holds at once, for each token
     state_bytes: int = 0  # for each sequence
     window: int = 0  # the tokens that its window pages must hold
-    window_page_shape: tuple[int, int] | None = None  # their heads and head size, if they are one plain KV cache
 
     def kv_bytes(self, cache: CacheFormat) -> int:
         """For each token."""
         return 0
 
-    def window_bytes(self, cache: CacheFormat) -> int:
-        """For each token in its window."""
-        return 0
+    def window_caches(self, cache: CacheFormat) -> list[WindowCache]:
+        """Those that it will ask its `LoadContext` for."""
+        return []
 
     @abc.abstractmethod
     def load(self, context: LoadContext) -> Loaded:

@@ -5,7 +5,7 @@ from typing import Protocol
 
 from hybrid_moe.backends.batch import Batch
 from hybrid_moe.backends.layers import CacheFormat
-from hybrid_moe.models.parts.base import Mixer, Mlp, PartWeights
+from hybrid_moe.models.parts.base import Mixer, Mlp, PartWeights, WindowCache
 from hybrid_moe.models.parts.context import LoadContext
 from hybrid_moe.models.parts.moe import SparseMoe, SparseMoeWeights
 from hybrid_moe.models.parts.norm import Norm
@@ -31,15 +31,14 @@ class BlockWeights(PartWeights[Block]):
         self.nbytes = sum(part.nbytes for part in parts)
         self.state_bytes = sum(part.state_bytes for part in parts)
         self.window = max(part.window for part in parts)
-        self.window_page_shape = next((part.window_page_shape for part in parts if part.window), None)
         largest, *others = sorted((part.scratch for part in parts), reverse=True)
         self.scratch = largest + sum(others) // 2  # the allocator reuses the smaller peaks only in part
 
     def kv_bytes(self, cache: CacheFormat) -> int:
         return sum(part.kv_bytes(cache) for part in self._parts)
 
-    def window_bytes(self, cache: CacheFormat) -> int:
-        return sum(part.window_bytes(cache) for part in self._parts)
+    def window_caches(self, cache: CacheFormat) -> list[WindowCache]:
+        return [each for part in self._parts for each in part.window_caches(cache)]
 
 
 @dataclass(frozen=True)

@@ -16,7 +16,7 @@ from hybrid_moe.backends.layers import CacheFormat
 from hybrid_moe.backends.ops.sparse import Keys, Pooling, Rotation, RowCache
 from hybrid_moe.checkpoint.matrix import Projection, projections
 from hybrid_moe.models.parts.attention import MAX_HEADS
-from hybrid_moe.models.parts.base import Mixer, PartWeights
+from hybrid_moe.models.parts.base import Mixer, PartWeights, WindowCache
 from hybrid_moe.models.parts.context import LoadContext
 from hybrid_moe.models.parts.indexer import Indexer, IndexerSpec, check_ratio
 from hybrid_moe.models.parts.linear import load_by_head, load_side_by_side
@@ -69,6 +69,7 @@ class _Compressor:
     def __call__(self, x: Tensor, batch: Batch) -> RowCache:
         """Add a row for each group that these tokens complete."""
         sparse = self.backend.sparse
+        batch.move_window_pages(self.members.rows)
         sparse.store(self.values_and_gates(x), self.members, batch)
         pooled = sparse.pool(self.members, self.pooling, batch)
         self.backend.norm(pooled[:, None], *self.norm)
@@ -99,8 +100,8 @@ class _CompressorWeights(PartWeights[_Compressor]):
     def kv_bytes(self, cache: CacheFormat) -> int:
         return cache.row_bytes(self._width, self._ratio, self._precise)
 
-    def window_bytes(self, cache: CacheFormat) -> int:
-        return cache.row_bytes(self._member_width, precise=True)
+    def window_caches(self, cache: CacheFormat) -> list[WindowCache]:
+        return [WindowCache(cache.row_bytes(self._member_width, precise=True), (self._member_width,), precise=True)]
 
     def load(self, context: LoadContext) -> _Compressor:
         return _Compressor(
@@ -172,6 +173,7 @@ class CompressedAttention:
         key = self.key(x)
         backend.norm(key[:, None], *self.key_norm)
         _rotate_ends(backend, key[:, None], self.rotation, batch)
+        batch.move_window_pages(self.recent.cache.rows)
         backend.sparse.store(key, self.recent.cache, batch)
 
         scale = spec.head_dim**-0.5
@@ -222,8 +224,10 @@ class CompressedWeights(PartWeights[Mixer]):
     def kv_bytes(self, cache: CacheFormat) -> int:
         return sum(part.kv_bytes(cache) for part in self._extras)
 
-    def window_bytes(self, cache: CacheFormat) -> int:
-        return cache.row_bytes(self._spec.head_dim) + sum(part.window_bytes(cache) for part in self._extras)
+    def window_caches(self, cache: CacheFormat) -> list[WindowCache]:
+        """`recent` is in use while the compressors run. Theirs are precise, so it shares no scratch with them."""
+        recent = WindowCache(cache.row_bytes(self._spec.head_dim), (self._spec.head_dim,))
+        return [recent, *(each for part in self._extras for each in part.window_caches(cache))]
 
     def load(self, context: LoadContext) -> CompressedAttention:
         spec = self._spec

@@ -1,5 +1,6 @@
 """What parts are given as they load."""
 
+import functools
 import threading
 from collections.abc import Callable, Hashable, Mapping
 from dataclasses import dataclass
@@ -68,7 +69,7 @@ class LoadContext:
         self.token_readers: list[tuple[slice, TokenReader]] = []  # with their columns of `Batch.token_inputs`
         self.last_selection = LastSelection()
         self._position_tables: dict[Hashable, Tensor] = {}
-        self._unused_window_caches: list[Tensor] = []
+        self._unused_window_caches: dict[Hashable, list[Tensor]] = {}
         self._lock = threading.Lock()
 
     def vector(self, entry: Entry) -> Tensor:
@@ -98,50 +99,45 @@ class LoadContext:
         return self.position_table(rope, rope.table)
 
     def kv_cache(self, heads: int, kv_heads: int, head_dim: int, windowed: bool) -> Tensor:
-        span_tokens = self.backend.span_tokens(heads, kv_heads, head_dim)
-        if windowed and self.capacity.window_scratch:
-            return self._interleaved_window_cache(kv_heads, head_dim, span_tokens)
-        cache = self.backend.kv_cache(self._page_count(windowed), kv_heads, head_dim)
-        self._keep_cache(cache, span_tokens, windowed)
-        return cache
-
-    def _interleaved_window_cache(self, kv_heads: int, head_dim: int, span_tokens: int) -> Tensor:
-        """Layer i's cache starts at page i of one tensor, so that one block table serves them all.
-
-        Its entries for the pool are multiples of the count of layers, which gives each layer pages of its own. Those
-        for scratch pages are neighbours, so the layers share them.
-        """
-        layers = self.capacity.window_stride
-        pool_end = self.capacity.window_pages * layers
-        with self._lock:
-            if not self._unused_window_caches:
-                whole = self.backend.kv_cache(pool_end + self.capacity.window_scratch + layers - 1, kv_heads, head_dim)
-                self.windows.append(whole[:pool_end].view(self.capacity.window_pages, -1))
-                self._unused_window_caches = [whole[layer:] for layer in range(layers)]
-            self.span_tokens = min(self.span_tokens, span_tokens)
-            return self._unused_window_caches.pop()
+        self._limit_spans(self.backend.span_tokens(heads, kv_heads, head_dim))
+        allocate = functools.partial(self.backend.kv_cache, kv_heads=kv_heads, head_dim=head_dim)
+        return self._window_cache(("heads", kv_heads, head_dim), allocate) if windowed else self._paged_cache(allocate)
 
     def latent_cache(self, heads: int, width: int) -> Tensor:
-        cache = self.backend.latent_cache(self.capacity.pages, width)
-        self._keep_cache(cache, self.backend.latent_span_tokens(heads, width))
-        return cache
+        self._limit_spans(self.backend.latent_span_tokens(heads, width))
+        return self._paged_cache(functools.partial(self.backend.latent_cache, width=width))
 
     def row_cache(self, width: int, ratio: int = 1, precise: bool = False, windowed: bool = False) -> RowCache:
-        rows = self.backend.sparse.empty_rows(self._page_count(windowed), ratio, width, precise)
-        self._keep_cache(rows, _MOST_SPAN_TOKENS, windowed)
+        allocate = functools.partial(self.backend.sparse.empty_rows, ratio=ratio, width=width, precise=precise)
+        rows = self._window_cache(("rows", width, precise), allocate) if windowed else self._paged_cache(allocate)
         return RowCache(rows, ratio, windowed)
 
     def add_token_reader(self, columns: slice, reader: TokenReader) -> None:
         self.token_readers.append((columns, reader))
 
-    def _page_count(self, windowed: bool) -> int:
-        return self.capacity.window_pages if windowed else self.capacity.pages
-
-    def _keep_cache(self, cache: Tensor, span_tokens: int, windowed: bool = False) -> None:
+    def _limit_spans(self, span_tokens: int) -> None:
         with self._lock:
-            caches = self.windows if windowed else self.pages
-            caches.append(cache)
             self.span_tokens = min(self.span_tokens, span_tokens)
+
+    def _paged_cache(self, allocate: Callable[[int], Tensor]) -> Tensor:
+        cache = allocate(self.capacity.pages)
+        self.pages.append(cache)
+        return cache
+
+    def _window_cache(self, kind: Hashable, allocate: Callable[[int], Tensor]) -> Tensor:
+        """Up to `window_stride` caches of a kind start at neighbouring pages of one tensor.
+
+        A block table's entries for the pool are multiples of that stride, which gives each cache pages of its own.
+        Those for scratch pages are neighbours, so the caches share them.
+        """
+        stride = self.capacity.window_stride
+        pool_end = self.capacity.window_pages * stride
+        with self._lock:
+            if not self._unused_window_caches.get(kind):
+                whole = allocate(pool_end + self.capacity.window_scratch + stride - 1)
+                self.windows.append(whole[:pool_end].view(self.capacity.window_pages, -1))
+                self._unused_window_caches[kind] = [whole[first:] for first in range(stride)]
+            return self._unused_window_caches[kind].pop()
 
     def recurrent_states(self, heads: int, key_dim: int, value_dim: int) -> Tensor:
         states = self.backend.recurrent_states(self.capacity.states, heads, key_dim, value_dim)

@@ -10,7 +10,7 @@ from hybrid_moe.backends.base import Backend, Linear
 from hybrid_moe.backends.batch import Batch
 from hybrid_moe.backends.layers import CacheFormat
 from hybrid_moe.checkpoint.matrix import Projection
-from hybrid_moe.models.parts.base import PartWeights
+from hybrid_moe.models.parts.base import PartWeights, WindowCache
 from hybrid_moe.models.parts.block import Block, BlockWeights
 from hybrid_moe.models.parts.context import LoadContext
 from hybrid_moe.models.parts.norm import Norm
@@ -42,8 +42,8 @@ class HeadWeights(PartWeights[Head], abc.ABC):
     def kv_bytes(self, cache: CacheFormat) -> int:
         return self.block.kv_bytes(cache)
 
-    def window_bytes(self, cache: CacheFormat) -> int:
-        return self.block.window_bytes(cache)
+    def window_caches(self, cache: CacheFormat) -> list[WindowCache]:
+        return self.block.window_caches(cache)
 
 
 class MtpNames(NamedTuple):
