@@ -351,10 +351,13 @@ class Scheduler:
             self._pacer.note_step(seconds)
         else:
             self._pacer.note_prefill(rows, seconds)
-        if self.speculator:
-            self.speculator.note_pass(chunks, kept)
-        if self.speculator and decoding:
+        if not self.speculator:
+            return
+        self.speculator.note_pass(chunks, kept)
+        if decoding:
             self.speculator.costs.note_step(len(chunks), rows, seconds)
+        else:
+            self.speculator.costs.note_prompt()
 
     def _report_progress(self, request: Request) -> None:
         prompt_tokens = len(request.tokens) - request.made

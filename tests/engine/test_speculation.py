@@ -174,3 +174,14 @@ def test_weighing_drafts_in_vain_takes_a_small_share_of_the_time(tiny):
             weighings += 1
         costs.note_step(1, 1, step_seconds + wasted)
     assert 0.015 < weighings / 5 / 5000 < 0.025
+
+
+def test_drafts_after_a_prompt_are_compared_with_plain_steps_of_the_new_text(tiny):
+    """On a simulated clock, where every step of the second text takes three times as long."""
+    costs = MeasuredCosts(start(tiny[0], **EXACT).runner)
+    for plain_seconds in (1, 3):
+        costs.note_prompt()
+        for _ in range(8):
+            rows = 1 if costs.wants_plain_step(1) else 2
+            costs.note_step(1, rows, plain_seconds * (1.5 if rows == 2 else 1))
+        assert costs.step(1, 2) == pytest.approx(1.5)

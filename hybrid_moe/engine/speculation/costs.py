@@ -55,6 +55,9 @@ class EstimatedCosts:
     def note_head_pass(self, sequences: int, seconds: float) -> None:
         pass
 
+    def note_prompt(self) -> None:
+        """A pass had part of a prompt in it."""
+
     def note_wasted(self, seconds: float) -> None:
         """Drafts were weighed for so long, and none was worth checking."""
 
@@ -153,6 +156,11 @@ class MeasuredCosts(EstimatedCosts):
     def note_head_pass(self, sequences: int, seconds: float) -> None:
         self._head_seconds[sequences].add(seconds, self._steps)
         self._counted_seconds += seconds
+
+    def note_prompt(self) -> None:
+        """A new text has another length, and misses the expert cache more often, so plain steps are timed anew."""
+        self._plain_seconds.clear()
+        self._baselines = 0
 
     def note_wasted(self, seconds: float) -> None:
         self._counted_seconds = seconds

@@ -57,7 +57,10 @@ class MtpDrafter:
 
     def note_hidden_states(self, request: Request, start: int, rows: np.ndarray) -> None:
         """Those of the request's tokens from position `start` on. They are copied."""
-        sequence = self._sequences.setdefault(request, _Sequence(start, rows[:0]))
+        sequence = self._sequences.get(request)
+        if sequence is None:
+            sequence = _Sequence(start, rows[:0])
+            self._sequences[request] = sequence
         follows_backlog = sequence.start + len(sequence.backlog) == start
         backlog = np.concatenate([sequence.backlog, rows]) if follows_backlog else rows.copy()
         # In a batch too large for drafts, the head falls behind. The gap in its cache only makes later drafts worse.
