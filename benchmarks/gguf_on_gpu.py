@@ -2,6 +2,7 @@
 
 The weights are random and routing is uniform. Each peer runs with two sets of flags, and its best figures count.
 Targets for Q4_K_M: 1.8 times the better peer's decode and its prefill of 512, and CPU experts at 80% of a plain read.
+For Q4_0: 1.8 times its prefill of 64, and twice its prefill of 512 and its decode.
 For the grid types: decode ahead of both.
 """
 

@@ -1,84 +1,65 @@
-"""Qwen3-30B-A3B's shape with all experts in RAM, beside llama.cpp: decode, and prefill at every length.
+"""Qwen3-30B-A3B's shape with all experts in RAM: prefill at every length, where a token's time goes, and batches.
 
-Both have 4 bits in groups of 32 in every matrix, random weights and uniform routing, and the same threads.
-Targets: 1.5 times its decode; 1.7 times its prefill at 512 tokens and 3 times at 8,192; no length in a hole.
+Every matrix has 4 bits in groups of 32. Weights are random and routing is uniform. `gguf_on_gpu` has the peers.
+Targets: at most 1.8 ms of a token outside the CPU's experts, and 16 streams at 85% of the bandwidth bound.
 """
 
 import argparse
-import json
-from pathlib import Path
+import statistics
+import time
 
 from benchmarks.layers import numbers
-from benchmarks.peers import llama_cpp
-from benchmarks.random_gguf import write_random_qwen3
+from hybrid_moe.backends.batch import SequenceChunk, StateSlots
 from hybrid_moe.config import read_config
+from hybrid_moe.engine.decoder_runner import DecoderRunner
 from hybrid_moe.loader.load import open_synthetic
 from hybrid_moe.tools import measuring
 from hybrid_moe.tools.shapes import synthetic_config
 
 RAW = synthetic_config("qwen3-30b-a3b", "int4", 32)
 RAW["quantization_config"]["ignore"].remove("lm_head")
+_BATCH_STEPS = 6  # of which the first records its graph
 
 
-def ours(lengths: list[int]) -> dict:
-    runner = open_synthetic(read_config(num_gpu_experts=0), RAW)
-    forced = measuring.ForcedRouting(runner)
-    prefill = {length: length / measuring.time_prefill(runner, length, repeats=2) for length in lengths}
-    decode = measuring.time_decode(runner, 16, 128, forced)
-    forced.predicted = 0
-    unpredicted_decode = measuring.time_decode(runner, 16, 128, forced)
-    return {
-        "prefill": prefill,
-        "decode": 1 / decode.seconds,
-        "decode, nothing foreseen": 1 / unpredicted_decode.seconds,
-        "threads": runner.pool.threads,
-        "plain read": measuring.plain_read(runner),
-    }
+def report_token(runner: DecoderRunner, forced: measuring.ForcedRouting) -> None:
+    decode = min((measuring.time_decode(runner, 16, 48, forced) for _ in range(3)), key=lambda run: run.seconds)
+    fixed_seconds = decode.seconds - decode.cpu_expert_seconds
+    print(f"One token: {1e3 * decode.seconds:.2f} ms, of which {1e3 * fixed_seconds:.2f} outside the CPU's experts")
 
 
-def peer(lengths: list[int], threads: int, path: Path) -> dict:
-    if not path.exists():
-        write_random_qwen3(path, RAW, "Q4_0")
-    flags = f"-ncmoe {RAW['num_hidden_layers']} -fa on -t {threads} -lm none -b 8192 -ub 8192 -r 2"
-    return dict(zip(("prefill", "decode"), llama_cpp.speeds(path, lengths, 64, *flags.split()), strict=True))
+def report_batch(runner: DecoderRunner, forced: measuring.ForcedRouting, streams: int, plain_read: float) -> None:
+    """The bound is a plain read of each expert that a step picks, once."""
+    seconds = []
+    shares = []
+    for picks in forced.draw(streams * _BATCH_STEPS).split(streams, dim=2):
+        forced.apply(picks)
+        picked = sum(len(of_layer.unique()) for of_layer in picks[0])
+        start = time.perf_counter()
+        runner.step([SequenceChunk([1], 16, [row], 1, StateSlots(row)) for row in range(streams)])
+        runner.wait()
+        seconds.append(time.perf_counter() - start)
+        shares.append(picked * runner.layer_experts[0].layout.nbytes / plain_read / seconds[-1])
+    step_seconds = statistics.median(seconds[1:])
+    print(f"{streams} streams: {1e3 * step_seconds:.1f} ms a step, {statistics.median(shares[1:]):.0%} of the bound")
 
 
-def plot(by_program: dict, path: Path) -> None:
-    from matplotlib import pyplot
-
-    figure, axes = pyplot.subplots(figsize=(7, 4), layout="constrained")
-    for name, figures in by_program.items():
-        axes.loglog(list(map(int, figures["prefill"])), list(figures["prefill"].values()), "o-", label=name)
-    lengths = [length for length in map(int, by_program["hybrid-moe"]["prefill"]) if length.bit_count() == 1]
-    axes.set_xticks(lengths, [f"{n // 1024}k" if n >= 1024 else str(n) for n in lengths])
-    axes.set_xticks([], minor=True)
-    axes.yaxis.set_major_formatter("{x:,.0f}")
-    axes.set(
-        xlabel="prompt tokens", ylabel="tokens a second", title="Prefill: Qwen3-30B-A3B shape, 4 bits, experts in RAM"
-    )
-    axes.grid(alpha=0.3)
-    axes.legend()
-    figure.savefig(path, dpi=110)
+def report(runner: DecoderRunner, forced: measuring.ForcedRouting, lengths: list[int]) -> None:
+    for length in lengths:
+        forced.apply(forced.draw(min(length, runner.chunk)))
+        print(f"Prefill of {length}: {length / measuring.time_prefill(runner, length, repeats=2):,.0f} tokens/s")
+    report_token(runner, forced)
+    plain_read = measuring.plain_read(runner)
+    print(f"A plain read of RAM: {plain_read / 1e9:.0f} GB/s")
+    for streams in (4, 16):
+        report_batch(runner, forced, streams, plain_read)
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    all_lengths = ",".join(str(2**power) for power in range(4, 16))
-    parser.add_argument("figures", type=Path, help="a JSON file to write, or with --plot to read")
-    parser.add_argument("--lengths", default=all_lengths, type=numbers)
-    parser.add_argument("--peer-lengths", default=all_lengths, type=numbers)
-    parser.add_argument(
-        "--gguf", default="random-qwen3.gguf", type=Path, help="the peer's 17 GB file, written if absent"
-    )
-    parser.add_argument("--plot", type=Path, help="draw the figures into this image, and measure nothing")
+    parser.add_argument("--lengths", default=",".join(str(2**power) for power in range(4, 16)), type=numbers)
     arguments = parser.parse_args()
-    if arguments.plot:
-        return plot(json.loads(arguments.figures.read_text()), arguments.plot)
-    by_program = {"hybrid-moe": ours(arguments.lengths)}
-    print(by_program, flush=True)
-    by_program["llama.cpp"] = peer(arguments.peer_lengths, by_program["hybrid-moe"]["threads"], arguments.gguf)
-    print(by_program["llama.cpp"])
-    arguments.figures.write_text(json.dumps(by_program, indent=2))
+    runner = open_synthetic(read_config(num_gpu_experts=0), RAW)
+    report(runner, measuring.ForcedRouting(runner), arguments.lengths)
 
 
 if __name__ == "__main__":
