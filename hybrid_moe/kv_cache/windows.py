@@ -22,6 +22,7 @@ from hybrid_moe.kv_cache.radix import Match, Node, RadixCache
 from hybrid_moe.kv_cache.recurrent import snapshot_points
 
 _KEPT_WINDOWS = 4  # of a prompt
+_NEEDED_POINTS = 3  # where it went on from, and its two most useful. No other is worth one more pass
 
 
 class WindowSizes(NamedTuple):
@@ -135,7 +136,7 @@ class _Held:
     """A running sequence holds the window pages from `first` to the end of its `BlockTable.window_pages`."""
 
     first: int
-    points: list[int]  # the lengths whose windows are kept
+    points: list[int]  # the lengths whose windows are kept, the most useful first
     in_scratch: set[int] = field(default_factory=set)  # but for these, of the pass in flight
 
 
@@ -237,7 +238,9 @@ class WindowRadixCache(RadixCache):
         passing = unneeded[: max(0, len(new) - self._pool.spare)]  # a later prompt may still want the others
         lasting = sorted(set(new).difference(passing))
         lacking = max(0, len(lasting) - self._pool.available)
-        left_behind = range(self._held[table].first, min(first_needed, table.length // PAGE) if lacking else 0)
+        unfinished = table.length // PAGE  # if it is to be kept, the pass must write it in place
+        movable_end = unfinished if self._is_kept(table, unfinished) else unfinished + 1
+        left_behind = range(self._held[table].first, min(first_needed, movable_end) if lacking else 0)
         recyclable = [index for index in left_behind if not self._pool.is_shared(self._paths[table][1 + index])]
         if lacking > len(recyclable) or lacking + len(passing) > len(self._free_scratch):
             return None
@@ -245,8 +248,13 @@ class WindowRadixCache(RadixCache):
 
     def chunk_room(self, table: BlockTable, count: int) -> int:
         end = table.length + count
+        points = self._held[table].points
         while self._chunk_pages(table, end) is None:
-            end = (end - 1) // PAGE * PAGE
+            optional = [point for point in points[_NEEDED_POINTS:] if table.length < point < end]
+            if optional:
+                points.remove(optional[-1])
+            else:
+                end = (end - 1) // PAGE * PAGE
         return end - table.length
 
     def launch(self, table: BlockTable, count: int) -> StateSlots:

@@ -239,3 +239,14 @@ def test_a_pool_of_one_window_takes_whole_chunks_and_still_keeps_windows_in_ram(
     assert table.length == len(tokens) and cache.holds(table, tokens)
     cache.pages.release(table)
     assert cache.reused([*prompt, *words(rng, 30)]) == len(prompt)
+
+
+def test_a_long_system_prompt_takes_one_pass_and_its_end_is_kept():
+    rng, cache = random.Random(0), Cache(400, windows=WindowSizes(1024, 36, 200, scratch_pages=128))
+    system = [*words(rng, 6000), END]
+    prompt = [*system, *words(rng, 300), END, 1, 2]
+    table = cache.pages.claim(prompt, 0, turn_ends={END})
+    cache.write(table, prompt, len(prompt))
+    assert table.length == len(prompt)
+    cache.pages.release(table)
+    assert cache.reused([*system, *words(rng, 50)]) == len(system)
