@@ -16,6 +16,8 @@ _GPU_EFFICIENCY = 0.8
 _LAYER_SECONDS = 30e-6  # small kernels and the hand-off, in a decode step
 _STREAMS_SECONDS = 35e-6  # more, in a layer with hyper-connections
 _TOKEN_SECONDS = 550e-6  # sampling and the launch
+_PREFETCHED_SHARE = 0.5  # of the GPU's turn in a layer, for which idle workers read experts that are then picked
+_MOST_PREFETCH_SECONDS = 100e-6  # by then their caches are full
 _PYTHON_SECONDS = 600e-6  # a layer, where a step cannot be replayed as a CUDA graph
 _PREFILL_LAYER_SECONDS = 800e-6  # attention and the hand-off, in which no expert is read
 
@@ -55,6 +57,7 @@ class Workload:
     expert_parameters: int  # of one expert
     dense_parameters: int  # of all layers
     streams: int = 1  # residual streams
+    prefetches: bool = False  # the next layer's picks are predicted
 
 
 class Network(NamedTuple):
@@ -87,11 +90,16 @@ def decode_seconds(workload: Workload, hit_rates: HitRates, cpu: CpuRates, gpu: 
     needs = workload.needs
     device_bytes = _GPU_EFFICIENCY * gpu.memory_bytes if gpu else cpu.dense_bytes
     layer_seconds = _LAYER_SECONDS + (_STREAMS_SECONDS if workload.streams > 1 else 0)
-    seconds = _TOKEN_SECONDS + needs.depth * layer_seconds + (needs.dense + 2 * needs.state) / device_bytes
+    dense_seconds = needs.depth * layer_seconds + (needs.dense + 2 * needs.state) / device_bytes
+    prefetch_seconds = 0.0
+    if gpu and workload.prefetches:
+        prefetch_seconds = min(_PREFETCHED_SHARE * dense_seconds / needs.depth, _MOST_PREFETCH_SECONDS)
+    seconds = _TOKEN_SECONDS + dense_seconds
     for layer, size in needs.layers.items():
         picked_bytes = workload.top_k * size.expert_bytes
         gpu_seconds = hit_rates[layer] * picked_bytes / device_bytes
         cpu_seconds = (1 - hit_rates[layer]) * picked_bytes / cpu.expert_bytes
+        cpu_seconds -= min(prefetch_seconds, _PREFETCHED_SHARE * cpu_seconds)
         seconds += max(gpu_seconds, cpu_seconds)
     return seconds
 

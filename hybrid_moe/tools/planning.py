@@ -126,6 +126,7 @@ def outlook(config: Config, model: CheckpointInfo, machine: Machine) -> Outlook:
         expert_parameters=expert_parameters(layout),
         dense_parameters=sum(matrix.stored.outputs * matrix.stored.inputs for matrix in weights.dense),
         streams=weights.spec.streams if isinstance(weights, DecoderWeights) else 1,
+        prefetches=isinstance(weights, DecoderWeights) and config.ranks == 1,
     )
     if config.ranks > 1:
         basis.append(f"a message between ranks takes {1e6 * machine.link_latency:g} µs")

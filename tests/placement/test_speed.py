@@ -46,3 +46,11 @@ def test_a_prompt_is_bound_by_reading_arithmetic_the_link_or_the_ram():
     assert seconds(20, cpu=replace(CPU, ram_bytes=1.5e9)) == 0.8
     assert seconds(20, holding(2)) == 0.3
     assert seconds(40, holding(0, chunk=20)) == 1.2  # each pass reads them again
+
+
+def test_workers_prefetch_only_during_a_gpus_turn():
+    def saved(gpu):
+        plain = speed.decode_seconds(WORKLOAD, dict.fromkeys(range(3), 0), CPU, gpu)
+        return plain - speed.decode_seconds(replace(WORKLOAD, prefetches=True), dict.fromkeys(range(3), 0), CPU, gpu)
+
+    assert saved(None) == 0 < saved(GPU) < 3 * speed._LAYER_SECONDS
