@@ -38,13 +38,13 @@ def compare_accuracy(model: Model, path: Path, text: Path, tokens: int, threads:
 
 
 def compare_speed(model: Model, path: Path, threads: int, rounds: int) -> str:
-    """The programs take turns, and each one's best counts."""
+    """The programs take turns, and each one's best counts. llama.cpp's repacked weights are not always its fastest."""
     runner = model._session.runner
     speeds = []
     for _ in range(rounds):
         our_prefill = _PROMPT / measuring.time_prefill(runner, _PROMPT, repeats=1)
-        our_decode = 1 / measuring.time_decode(runner, 1, _STEPS, None).seconds
-        prefills, decode = llama_cpp.speeds(path, [_PROMPT], _STEPS, "-t", threads, "-r", 1, "--no-warmup")
+        our_decode = 1 / min(measuring.time_decode(runner, 1, _STEPS, None).seconds for _ in range(2))
+        prefills, decode = llama_cpp.speeds(path, [_PROMPT], _STEPS, "-t", threads, "-r", 1, "--repack", "0,1")
         speeds.append((our_prefill, prefills[_PROMPT], our_decode, decode))
     our_prefill, prefill, our_decode, decode = map(max, zip(*speeds, strict=True))
     return (

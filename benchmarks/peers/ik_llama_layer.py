@@ -110,12 +110,13 @@ def time_layers(ggml: ctypes.CDLL, layers: list[Layer], shape: Shape, tokens: in
     ids = context.tensor(Type.I32, np.zeros((1, tokens, shape.top_k), np.int32))
     ids_view = context.view(ids, 4 * picks).view(np.int32)
     graphs = []
+    outputs = []
     for layer in layers:
         activated = ggml.ggml_moe_up_gate(context.handle, layer.up, layer.gate, x, ids, _SILU)
         results = ggml.ggml_mul_mat_id(context.handle, layer.down, activated, ids)
-        out = ggml.ggml_mul_multi_add(context.handle, results, pick_weights)
+        outputs.append(ggml.ggml_mul_multi_add(context.handle, results, pick_weights))
         graphs.append(ggml.ggml_new_graph(context.handle))
-        ggml.ggml_build_forward_expand(graphs[-1], out)
+        ggml.ggml_build_forward_expand(graphs[-1], outputs[-1])
     plan = ggml.ggml_graph_plan(graphs[0], threads)
     work = allocate(plan.work_size)
     plan.work_data = work.ctypes.data
@@ -133,7 +134,7 @@ def time_layers(ggml: ctypes.CDLL, layers: list[Layer], shape: Shape, tokens: in
         return run
 
     seconds = median_seconds(prepare) / calls
-    values = context.view(out, 4 * tokens * shape.hidden).view(np.float32)
+    values = context.view(outputs[0], 4 * tokens * shape.hidden).view(np.float32)  # the last layer may not have run
     assert np.isfinite(values).all() and values.any()
     context.close()
     return seconds
