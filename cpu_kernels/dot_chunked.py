@@ -71,12 +71,13 @@ class _DecodedBlock:
         return _Part(runs, self._reserve(), self._reserve())
 
     def _signed_quad(self, block: Value, quad: int, column: int, shift: int) -> Value:
-        offset = self._form.code_offset
-        if self._in_nibbles:
-            codes = self._reader.nibbles(block, quad, column, shift)
-            offset = offset >> shift & 15
-        else:
-            codes = self._reader.quad(block, quad, column)
+        reader = self._reader
+        mask = 0x0F if self._in_nibbles else 0xFF
+        offset = self._form.code_offset >> shift & mask
+        if self._form.table:
+            signed_table = tuple((code >> shift & mask) - offset for code in self._form.table)
+            return self._e.bitcast(reader.look_up(signed_table, reader.stored_quad(block, quad, column)), _OCTETS)
+        codes = reader.nibbles(block, quad, column, shift) if self._in_nibbles else reader.quad(block, quad, column)
         return self._e.sub(self._e.bitcast(codes, _OCTETS), _OCTETS(offset))
 
     def _start_of(self, quads: list[Value]) -> Value:
