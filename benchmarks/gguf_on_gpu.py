@@ -12,6 +12,8 @@ from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 from typing import NamedTuple
 
+import torch
+
 import hybrid_moe
 from benchmarks.layers import numbers
 from benchmarks.peers import llama_cpp
@@ -21,6 +23,7 @@ from hybrid_moe.tools import measuring
 from hybrid_moe.tools.shapes import synthetic_config
 
 _STEPS = 32
+_LEAST_PICKED = 115  # of 128 experts, where uniform routing gives 126
 _LONGEST_ON_CPU = 64  # longer prompts are faster with experts streamed to the GPU
 
 
@@ -51,8 +54,19 @@ PEER_RUNS = [
 ]
 
 
+def check_routing(model: hybrid_moe.Model) -> None:
+    """Our routing is forced to be uniform, and a peer's is the file's own, so that must be uniform too."""
+    ids = torch.randint(model._session.runner.spec.vocabulary, (1, 64), generator=torch.Generator().manual_seed(0))
+    picked = [len(of_layer.unique()) for of_layer in model.routed_experts(ids)[0].unbind(1)]
+    print(f"64 random tokens pick {min(picked)} to {max(picked)} experts in a layer", flush=True)
+    if min(picked) < _LEAST_PICKED:
+        raise SystemExit("This file's routing is not uniform. Delete it, and it is written again.")
+
+
 def time_ours(path: Path, lengths: list[int]) -> Speeds:
-    runner = hybrid_moe.load(path, num_gpu_experts=0, speculation="off")._session.runner
+    model = hybrid_moe.load(path, num_gpu_experts=0, speculation="off")
+    check_routing(model)
+    runner = model._session.runner
     forced = measuring.ForcedRouting(runner)
     prefill = {length: length / measuring.time_prefill(runner, length, repeats=2) for length in lengths}
     foreseen = min(measuring.time_decode(runner, 16, _STEPS, forced).seconds for _ in range(3))

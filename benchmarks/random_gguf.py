@@ -12,7 +12,8 @@ import torch
 from tests.weights import random_blocks
 
 _DISTINCT_ROWS = 1024  # of a matrix. Copies of them lie at other addresses, so they cost the same to read
-_EMBEDDING_GAIN = 200
+_EMBEDDING_GAIN = 2000
+_NORM_GAIN = 0.1  # the layers add nearly the same to every token, so at full strength deep ones would all pick alike
 
 
 def _q4_k_m(name: str, layer: int, depth: int) -> str:
@@ -71,8 +72,8 @@ def write_random_qwen3(path: Path, raw: dict[str, Any], mix: str) -> None:
     def add_matrix(name: str, kind: str, data: np.ndarray) -> None:
         writer.add_tensor(f"{name}.weight", data, raw_dtype=gguf.GGMLQuantizationType[kind])
 
-    def add_norm(name: str, size: int) -> None:
-        writer.add_tensor(f"{name}.weight", np.ones(size, np.float32))
+    def add_norm(name: str, size: int, gain: float = 1) -> None:
+        writer.add_tensor(f"{name}.weight", np.full(size, gain, np.float32))
 
     plain_kind = MIXES[mix]("token_embd", 0, depth)
     embeddings = random_blocks(rng, plain_kind, raw["vocab_size"], hidden)
@@ -95,7 +96,7 @@ def write_random_qwen3(path: Path, raw: dict[str, Any], mix: str) -> None:
     }
     for layer in range(depth):
         for name in ("attn_norm", "ffn_norm"):
-            add_norm(f"blk.{layer}.{name}", hidden)
+            add_norm(f"blk.{layer}.{name}", hidden, _NORM_GAIN)
         for name in ("attn_q_norm", "attn_k_norm"):
             add_norm(f"blk.{layer}.{name}", raw["head_dim"])
         router = 0.02 * torch.randn(experts, hidden, generator=rng)
