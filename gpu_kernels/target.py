@@ -3,6 +3,7 @@
 import dataclasses
 import functools
 import hashlib
+import os
 from typing import Any, NamedTuple
 
 import torch
@@ -33,7 +34,7 @@ def target(device: torch.device) -> Target:
         shared_bytes=properties.shared_memory_per_block_optin,
         chained=capability >= (9, 0),
         fp8=capability >= (8, 9),
-        wgmma=properties.major == 9,
+        wgmma=properties.major == 9 and not os.environ.get("DISABLE_MMA_V3"),  # Triton's switch
     )
 
 
