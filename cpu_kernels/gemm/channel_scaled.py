@@ -1,10 +1,8 @@
 """AMX for int8 weights with one scale a column. Tiles load them from the packed panel, so nothing is decoded.
 
-It serves inputs that need more than 8 bits: a row has one scale and 16-bit codes. The high bytes of 16 rows fill one
-tile and their low bytes another, so a pass takes 16 rows and twice the multiplies of `span_scaled`.
-
-An encoded row is, for every 64 inputs, a line of high bytes and a line of low bytes, both signed and in the weights'
-byte order. Then comes one line:
+A row has one scale and 16-bit codes, which loses less than bfloat16 does. The high bytes of 16 rows fill one tile and
+their low bytes another, so a pass takes 16 rows. An encoded row is, for every 64 inputs, a line of high bytes and a
+line of low bytes, both signed and in the weights' byte order. Then comes one line:
 
     scale    float32
     offsets  [2] int32: -128 times the sum of the high bytes and of the low ones: weights are stored with 128 added

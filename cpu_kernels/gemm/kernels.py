@@ -38,10 +38,10 @@ def choose(layout: Layout, isa: Isa, spiky: bool = False) -> Method | None:
     if isa.vnni and row_scaled.supports(form):
         # Without AMX, a row's result stays the same in any pass of up to 16 tokens.
         return Method("row_scaled", 6 if isa.tiles else 17, row_scaled.row_lines(layout.inputs))
-    if isa.tiles and span_scaled.supports(form) and not spiky:
-        return Method("span_scaled", 5, span_scaled.row_lines(layout.inputs))
     if isa.tiles and channel_scaled.supports(layout):
         return Method("channel_scaled", 3, channel_scaled.row_lines(layout))
+    if isa.tiles and span_scaled.supports(form) and not spiky:
+        return Method("span_scaled", 5, span_scaled.row_lines(layout.inputs))
     if isa.tiles and bfloat16.supports(form):
         return Method("bfloat16", {"fp8": 5, "bfloat16": 3}.get(form.element, 11), layout.blocks)
     return None

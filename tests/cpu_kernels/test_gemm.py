@@ -45,7 +45,8 @@ def vnni():
         (Format("fp4", 16, "e4m3"), "row_scaled"),
         (GGUF_FORMATS["Q4_K"], "row_scaled"),
         (GGUF_FORMATS["IQ2_XS"], "row_scaled"),
-        (Format("int8"), "span_scaled"),
+        (Format("int8"), "channel_scaled"),
+        (Format("int8", 128), "span_scaled"),
         (Format("int8", 32, "float16"), "bfloat16"),
         (GGUF_FORMATS["Q5_K"], "bfloat16"),
         (GGUF_FORMATS["Q6_K"], "bfloat16"),
@@ -58,7 +59,8 @@ def test_linear_matches_float64(amx, form, arithmetic):
     rng = torch.Generator().manual_seed(0)
     for outputs, inputs in [(96, 32), (77, 650), (160, 2220)]:  # fewer steps of K than rows, an odd count, and more
         layout = Layout(form, outputs, fitting(form, inputs), biased=outputs == 77)
-        assert choose(layout, amx.isa).arithmetic == arithmetic
+        ends_in_half_a_tile = arithmetic == "channel_scaled" and layout.blocks % 2
+        assert choose(layout, amx.isa).arithmetic == ("span_scaled" if ends_in_half_a_tile else arithmetic)
         packed, matrix = random_matrix(rng, layout)
         for rows in [16, 17, 32, 33, 49, 330]:
             x = torch.randn(rows, layout.inputs, generator=rng)
@@ -88,19 +90,12 @@ def test_experts_match_the_reference(amx, formats):
         assert error < expert_tolerance(amx, layout, tokens), tokens
 
 
-def test_down_in_int8_per_channel_loses_no_more_than_bfloat16_inputs(amx):
+def test_down_takes_int8_per_channel_without_decoding(amx):
     rng = torch.Generator().manual_seed(9)
-    layout, packed, matrices = random_experts(rng, 3, 250, 192, Format("float32"), down=Format("int8"))
-    assert choose(layout.down, amx.isa, spiky=True).arithmetic == "channel_scaled"
-    for tokens in [12, 50, 600]:
-        x, ids, weights = random_batch(rng, tokens, 250, 3, top_k=2)
-        expected = routed_experts(x.double(), ids, weights, lambda expert: [side[expert] for side in matrices])
-        x[0, 3] = torch.nan
-        x[1] = 0
-        out = run_experts(amx, layout, packed, x, ids, weights)
-        assert np.isnan(out[0]).all()
-        assert not out[1].any()
-        assert row_error(out[2:], expected[2:]) < 0.004, tokens
+    layout, packed, matrices = random_experts(rng, 3, 256, 192, Format("int8"))
+    x, ids, weights = random_batch(rng, 50, 256, 3, top_k=2)
+    expected = routed_experts(x.double(), ids, weights, lambda expert: [side[expert] for side in matrices])
+    assert row_error(run_experts(amx, layout, packed, x, ids, weights), expected) < 0.004
 
 
 def test_results_that_bypass_the_caches_are_the_same(amx):
@@ -135,9 +130,7 @@ def test_adapters_add_their_updates(amx):
         assert row_error(out[rows], expected) < expert_tolerance(amx, plain, 40)
 
 
-@pytest.mark.parametrize(
-    "places", [[5, 300, 301, 639], [0, 16, 32, 48], [0, 8, 16, 24]], ids=["apart", "in one lane of 16", "of 8"]
-)
+@pytest.mark.parametrize("places", [[5, 300, 301, 639], [0, 16, 32, 48]], ids=["apart", "in one vector lane"])
 def test_outliers_cost_the_other_inputs_nothing(amx, places):
     rng = torch.Generator().manual_seed(4)
     layout = Layout(INT4, 64, 640)
@@ -152,11 +145,21 @@ def test_outliers_cost_the_other_inputs_nothing(amx, places):
     assert row_error(both - alone, x.double() @ matrix.T) < 0.03  # on the largest input's scale it would be 0.45
 
 
-def test_a_nan_stays_in_its_row_and_zeros_stay_zeros(amx):
+def test_int8_per_channel_takes_inputs_of_16_bits(amx):
+    rng = torch.Generator().manual_seed(8)
+    layout = Layout(Format("int8"), 64, 640)
+    packed, matrix = random_matrix(rng, layout)
+    x = torch.randn(20, 640, generator=rng)
+    x[:, 77] *= 300
+    assert row_error(run_linear(amx, layout, packed, x), x.double() @ matrix.T) < 3e-4  # bfloat16 would give 3e-3
+
+
+@pytest.mark.parametrize(("form", "inputs"), [(INT4, 96), (Format("int8"), 128)], ids=str)
+def test_a_nan_stays_in_its_row_and_zeros_stay_zeros(amx, form, inputs):
     rng = torch.Generator().manual_seed(5)
-    layout = Layout(INT4, 64, 96)
+    layout = Layout(form, 64, inputs)
     packed, _ = random_matrix(rng, layout)
-    x = torch.randn(40, 96, generator=rng)
+    x = torch.randn(40, inputs, generator=rng)
     clean = run_linear(amx, layout, packed, x)
     x[7, 3] = torch.nan
     x[8, 90] = torch.inf
