@@ -28,7 +28,7 @@ def _expected(ids: tuple[int, ...]) -> Tensor:
 
 
 def compare_accuracy(model: Model, path: Path, text: Path, tokens: int, threads: int) -> str:
-    ids, peer_rows = llama_cpp.log_shares(path, text, tokens, threads, batch=512)
+    ids, peer_rows = llama_cpp.log_shares(path, text, tokens, threads)
     same_ids = model._session.text.encode(text.read_text("utf-8"))[:tokens] == ids.tolist()
     compared = slice(-1 - len(peer_rows), -1)
     expected = _expected(tuple(ids.tolist()))[compared]

@@ -25,13 +25,13 @@ def speeds(
     return {length: best[length] for length in prompts}, best[0]
 
 
-def log_shares(model: Path, text: Path, tokens: int, threads: int, batch: int) -> tuple[torch.Tensor, torch.Tensor]:
+def log_shares(model: Path, text: Path, tokens: int, threads: int) -> tuple[torch.Tensor, torch.Tensor]:
     """The first ids of a text, and log probabilities from its middle up to its last token but one.
 
-    A build with BLAS multiplies batches of 32 or more in float32. Smaller ones run on the kernels that it decodes with.
+    A build with BLAS multiplies batches of this size in float32, and not on the kernels that it decodes with.
     """
     with tempfile.NamedTemporaryFile() as file:
-        flags = f"-c {tokens} -b {tokens} -ub {batch} --chunks 1 -t {threads}"
+        flags = f"-c {tokens} -b {tokens} -ub 512 --chunks 1 -t {threads}"
         command = ["llama-perplexity", "-m", model, "-f", text, *flags.split()]
         subprocess.run([*map(str, command), "--kl-divergence-base", file.name], check=True, capture_output=True)
         data = np.fromfile(file.name, np.int32)
