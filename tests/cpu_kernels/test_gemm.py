@@ -98,6 +98,21 @@ def test_down_takes_int8_per_channel_without_decoding(amx):
     assert row_error(run_experts(amx, layout, packed, x, ids, weights), expected) < 0.004
 
 
+def test_down_in_int8_per_channel_loses_no_more_than_bfloat16_inputs(amx):
+    rng = torch.Generator().manual_seed(9)
+    layout, packed, matrices = random_experts(rng, 3, 250, 192, Format("float32"), down=Format("int8"))
+    assert choose(layout.down, amx.isa, spiky=True).arithmetic == "channel_scaled"
+    for tokens in [12, 50, 600]:
+        x, ids, weights = random_batch(rng, tokens, 250, 3, top_k=2)
+        expected = routed_experts(x.double(), ids, weights, lambda expert: [side[expert] for side in matrices])
+        x[0, 3] = torch.nan
+        x[1] = 0
+        out = run_experts(amx, layout, packed, x, ids, weights)
+        assert np.isnan(out[0]).all()
+        assert not out[1].any()
+        assert row_error(out[2:], expected[2:]) < 0.004, tokens
+
+
 def test_results_that_bypass_the_caches_are_the_same(amx):
     rng = torch.Generator().manual_seed(2)
     layout, packed, _ = random_experts(rng, 2, 4096, 32, INT4)
@@ -130,7 +145,9 @@ def test_adapters_add_their_updates(amx):
         assert row_error(out[rows], expected) < expert_tolerance(amx, plain, 40)
 
 
-@pytest.mark.parametrize("places", [[5, 300, 301, 639], [0, 16, 32, 48]], ids=["apart", "in one vector lane"])
+@pytest.mark.parametrize(
+    "places", [[5, 300, 301, 639], [0, 16, 32, 48], [0, 8, 16, 24]], ids=["apart", "in one lane of 16", "of 8"]
+)
 def test_outliers_cost_the_other_inputs_nothing(amx, places):
     rng = torch.Generator().manual_seed(4)
     layout = Layout(INT4, 64, 640)
