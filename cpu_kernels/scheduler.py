@@ -17,6 +17,7 @@ from typing import Any
 from cpu_kernels.intrinsics import (
     call3,
     clock,
+    fence,
     fetch_add,
     int64s,
     load_acquire,
@@ -60,6 +61,7 @@ HINT_RANGES = 2
 _HOUR_NS = 3600 * 10**9
 _TIME_SLICE_NS = 300_000
 _PREFETCH_STEP = 1024  # bytes between two looks for work
+_CLAIMED_PART = 64  # of what is left of a run
 _SPINS_BETWEEN_STEALS = 64
 _SPINS_BETWEEN_YIELDS = 1024
 
@@ -134,6 +136,7 @@ def _open(pool: int, address: int, scratch: int) -> None:
         if tasks:
             _join_stage(scratch)
             call3(stage.kernel, stage.arguments, 0, scratch)
+            fence()
         address += _STAGE_BYTES
     store_release(pool + DONE, 1)
 
@@ -144,14 +147,19 @@ def _length(run: int) -> int:
 
 
 @helper
-def _claim(share: int) -> int:
-    """The first task of one of this worker's runs, or -1. A stage cannot end while one is held: no claim is stale."""
+def _claim(run: int) -> tuple[int, int]:
+    """The first and the end of the next tasks of one of this worker's runs, or two zeros.
+
+    A stage cannot end while they are held, so no claim is stale. A claim waits for all stores, so it takes a few tasks
+    of a long run at once.
+    """
     while True:
-        word = load_acquire(share)
+        word = load_acquire(run)
         if _length(word) <= 0:
-            return -1
-        if replace_if(share, word, word + (1 << 32)):
-            return word >> 32
+            return 0, 0
+        count = 1 + _length(word) // _CLAIMED_PART
+        if replace_if(run, word, word + (count << 32)):
+            return word >> 32, (word >> 32) + count
 
 
 @helper
@@ -171,8 +179,8 @@ def _long_run(pool: int, rank: int) -> int:
 
 
 @helper
-def _steal(pool: int, rank: int) -> int:
-    """Take the far half of a long run, and claim its first task. Or return -1.
+def _steal(pool: int, rank: int) -> tuple[int, int]:
+    """Take the far half of a long run, and claim its first task as `_claim` does.
 
     A thief must first gather an expert's rows and wait for weights that it has not prefetched, so it steals seldom and
     much. Others may steal from that in turn.
@@ -180,13 +188,13 @@ def _steal(pool: int, rank: int) -> int:
     while True:
         run = _long_run(pool, rank)
         if not run:
-            return -1
+            return 0, 0
         word = load_acquire(run)
         count = (_length(word) + 1) // 2
         if count > 0 and replace_if(run, word, word - count):
             end = word & 0xFFFFFFFF
             store_release(pool + SHARES + LINE * rank + _STOLEN, (end - count + 1) << 32 | end)
-            return end - count
+            return end - count, end - count + 1
 
 
 @helper
@@ -196,24 +204,26 @@ def _work(pool: int, rank: int, scratch: int, steal: bool) -> bool:
     finished = 0
     address = 0
     while True:
-        task = _claim(share)
-        if task < 0 and finished:
-            task = _claim(share + _STOLEN)
-        if task < 0 and (finished or steal):
-            task = _steal(pool, rank)
-        if task < 0:
+        first, end = _claim(share)
+        if first == end and finished:
+            first, end = _claim(share + _STOLEN)
+        if first == end and (finished or steal):
+            first, end = _steal(pool, rank)
+        if first == end:
             break
         if not finished:
             address = load_acquire(pool + CURRENT)
             _join_stage(scratch)
             for index in range(NEXT_STAGE_RANGES, HINT_RANGES):
                 prefetch_when_idle(scratch, index, 0, 0)
-        call3(stage_at(address).kernel, stage_at(address).arguments, task, scratch)
-        finished += 1
+        for task in range(first, end):
+            call3(stage_at(address).kernel, stage_at(address).arguments, task, scratch)
+        finished += end - first
     if not finished:
         return False
     if stage_at(address).predict:  # before the claims are given up, since then the job may be freed
         call3(stage_at(address).predict, stage_at(address).arguments, rank, scratch)
+    fence()  # tasks may write past the caches
     if fetch_add(pool + REMAINING, -finished) == finished:
         _open(pool, address + _STAGE_BYTES, scratch)
     return True

@@ -17,7 +17,7 @@ from cpu_kernels.experts.records import (
 )
 from cpu_kernels.gemm.call import TILE_BYTES, TILE_ROWS, matrix_at, tile_address
 from cpu_kernels.gemm.output import BFLOAT16, STREAMED_BFLOAT16, set_float_output, set_output
-from cpu_kernels.intrinsics import call3, call4, fence, floats, int32s, int64s, prefetch
+from cpu_kernels.intrinsics import call3, call4, floats, int32s, int64s, prefetch
 from cpu_kernels.jit import Kernel, helper
 from cpu_kernels.layout import BLOCK, PANEL
 from cpu_kernels.matmul import gather, gather_ordered, input_at, multiply, write_sums
@@ -135,8 +135,6 @@ def gate_and_up(arguments: int, task: int, scratch: int) -> int:
         write_sums(layer.up, unit.rows, scratch)
     if not is_fused:
         _store_intermediate(job, unit, block, scratch)
-    if job.streams:
-        fence()
     return 0
 
 
@@ -197,8 +195,6 @@ def project_down(arguments: int, task: int, scratch: int) -> int:
             add_updates(job, unit, DOWN, panel, scratch + SUMS)
             set_output(scratch, kind, results, row_stride, TILE_ROWS * row_stride, 0)
             write_sums(layer.down, unit.rows, scratch)
-    if job.streams:
-        fence()
     return 0
 
 
@@ -223,26 +219,32 @@ def combine(arguments: int, task: int, scratch: int) -> int:
     # The results are scattered, so ask for all before using any. In a long input, the task before this one has.
     next_token = min((task + 1) // token_tasks, int64s(job.tokens)[0] - 1)
     next_column = (task + 1) % token_tasks * COMBINE_COLUMNS
-    if not job.streams:
-        for choice in range(job.top_k):
-            results = _result_address(job, token, choice, first_column)
-            for offset in range(0, 2 * width if results else 0, CACHE_LINE):
-                prefetch(results + offset)
-
-    sums = scratch + SUMS
-    for i in range(0, width, 16):
-        v.store(sums + 4 * i, v.splat(0.0))
+    results = int64s(scratch + OPERAND)
+    next_results = int64s(scratch + SECOND_OPERAND)
     for choice in range(job.top_k):
-        next_results = _result_address(job, next_token, choice, next_column)
-        if job.streams and next_results:
-            for offset in range(0, 2 * COMBINE_COLUMNS, CACHE_LINE):
-                prefetch(next_results + offset)
-        results = _result_address(job, token, choice, first_column)
-        if results:
-            weight = v.splat(floats(job.weights)[token * job.top_k + choice])
-            for i in range(0, width, 16):
-                v.store(sums + 4 * i, v.load(sums + 4 * i) + weight * v.load_bf16(results + 2 * i))
-    target = floats(job.out + 4 * (token * hidden + first_column))
-    for i in range(width):
-        target[i] = floats(sums)[i]
+        results[choice] = _result_address(job, token, choice, first_column)
+        next_results[choice] = _result_address(job, next_token, choice, next_column) if job.streams else 0
+        if results[choice] and not job.streams:
+            for offset in range(0, 2 * width, CACHE_LINE):
+                prefetch(results[choice] + offset)
+
+    target = job.out + 4 * (token * hidden + first_column)
+    for column in range(0, width, PANEL):
+        low = v.splat(0.0)
+        high = v.splat(0.0)
+        for choice in range(job.top_k):
+            if next_results[choice]:
+                prefetch(next_results[choice] + 2 * column)
+            if results[choice]:
+                weight = v.splat(floats(job.weights)[token * job.top_k + choice])
+                low = low + weight * v.load_bf16(results[choice] + 2 * column)
+                high = high + weight * v.load_bf16(results[choice] + 2 * (column + v.LANES))
+        if column + PANEL <= width:
+            v.store(target + 4 * column, low)
+            v.store(target + 4 * column + CACHE_LINE, high)
+        else:
+            v.store(scratch + SUMS, low)
+            v.store(scratch + SUMS + CACHE_LINE, high)
+            for i in range(width - column):
+                floats(target)[column + i] = floats(scratch + SUMS)[i]
     return 0

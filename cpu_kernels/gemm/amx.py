@@ -2,21 +2,25 @@
 
 The tile unit and the vector units work at the same time, but the CPU looks ahead by little more than one step of K. So
 every step also does a small share of the vector work: it decodes part of the next panel, finishes a few of the 32 rows
-before these, and prefetches part of the panel after the next.
+before these, and prefetches part of the panels after the next.
 """
 
+import contextlib
+import itertools
 from collections.abc import Iterator
 from typing import NamedTuple
 
 from cpu_kernels.emit import CACHE_LINE, I8, I64, VOID, Emitter, Value, Vec
 from cpu_kernels.gemm import bfloat16, channel_scaled, row_scaled
 from cpu_kernels.gemm.call import TILE_BYTES, TILE_ROWS, Call
+from cpu_kernels.gemm.prefetch import StreamPrefetcher
 from cpu_kernels.layout import PANEL
 from cpu_kernels.scratch import DECODED, DECODED_HALF, HEADER, SUMS_ROW
 
 PASS_ROWS = 2 * TILE_ROWS
 WEIGHT_ROW = 4 * PANEL  # bytes from one row of a weight tile to its next
 STEP_BYTES = TILE_ROWS * WEIGHT_ROW  # of weights that one step of K multiplies
+STEP_QUARTERS = range(4)  # vector work overlaps best with the multiplies if it is put between these
 
 # Tiles 0 to 3 hold sums: the upper rows' two halves, then the lower rows'.
 _ROW_TILES = (4, 5)
@@ -105,15 +109,20 @@ class Tiles:
         for tile in range(4):
             self._unit.zero(tile)
 
-    def multiply(self, instruction: str, line: Value, weights: Value) -> None:
-        """One step of K: add this line of the rows times 16 rows of a decoded panel."""
+    def multiply(self, instruction: str, line: Value, weights: Value, quarters: range = STEP_QUARTERS) -> None:
+        """One step of K, or some quarters of it: add this line of the rows times 16 rows of a decoded panel."""
+        e = self._e
         unit = self._unit
-        for i in self._row_tiles():
-            unit.load(_ROW_TILES[i], self._e.index(self._starts[i], line, self._step_bytes), 0, CACHE_LINE, once=True)
-            for j in range(2):
-                if i == 0:
-                    unit.load(_WEIGHT_TILES[j], weights, CACHE_LINE * j, WEIGHT_ROW)
-                unit.multiply(instruction, 2 * i + j, _ROW_TILES[i], _WEIGHT_TILES[j])
+        for i, tiles in itertools.groupby(quarters, lambda tile: tile // 2):
+            with e.if_then(self._has_lower) if i else contextlib.nullcontext():
+                for tile in tiles:
+                    j = tile % 2
+                    if j == 0:
+                        rows = e.index(self._starts[i], line, self._step_bytes)
+                        unit.load(_ROW_TILES[i], rows, 0, CACHE_LINE, once=True)
+                    if i == 0:
+                        unit.load(_WEIGHT_TILES[j], weights, CACHE_LINE * j, WEIGHT_ROW)
+                    unit.multiply(instruction, tile, _ROW_TILES[i], _WEIGHT_TILES[j])
 
     def load(self, source: Value) -> None:
         """What `store` wrote."""
@@ -134,6 +143,8 @@ class TallTiles:
     ROW_TILES = 3
     _ROWS_TILE = 6
     _WEIGHTS_TILE = 7
+    _ORDER = ((0, 0), (1, 0), (2, 0), (2, 1), (1, 1), (0, 1))  # rows and columns: each product changes only one
+    _QUARTERS = ((0,), (1,), (2, 3), (4, 5))  # indices of that order
 
     def __init__(self, call: Call, unit: TileUnit) -> None:
         self._e = call.e
@@ -144,15 +155,15 @@ class TallTiles:
         for tile in range(2 * self.ROW_TILES):
             self._unit.zero(tile)
 
-    def multiply(self, instruction: str, line: Value, weights: Value) -> None:
-        """The second half of the columns starts with the rows that the first left in their tile."""
+    def multiply(self, instruction: str, line: Value, weights: Value, quarters: range) -> None:
         unit = self._unit
-        loaded = None
-        for j, order in enumerate([(0, 1, 2), (2, 1, 0)]):
-            unit.load(self._WEIGHTS_TILE, weights, CACHE_LINE * j, WEIGHT_ROW)
-            for i in order:
-                if i != loaded:
-                    loaded = i
+        for quarter in quarters:
+            for index in self._QUARTERS[quarter]:
+                i, j = self._ORDER[index]
+                loaded_rows, loaded_columns = self._ORDER[index - 1] if index else (None, None)
+                if j != loaded_columns:
+                    unit.load(self._WEIGHTS_TILE, weights, CACHE_LINE * j, WEIGHT_ROW)
+                if i != loaded_rows:
                     unit.load(self._ROWS_TILE, self._e.index(self._starts[i], line, TILE_BYTES), 0, CACHE_LINE)
                 unit.multiply(instruction, 2 * i + j, self._ROWS_TILE, self._WEIGHTS_TILE)
 
@@ -175,7 +186,7 @@ class _DecodeAhead:
         e.write(other_half, call.scratch, DECODED_HALF)
         self.decoded = e.index(buffers, half, half_bytes)
         with e.if_then(e.icmp_signed("!=", e.read_record(HEADER, call.scratch).decoded_panel, call.panel)):
-            prefetcher = call.prefetcher(1, blocks)
+            prefetcher = StreamPrefetcher(call, 1, blocks)
             decoder = decoder_type(call.reader(call.panel), blocks, self.decoded)
             weights = e.add(self.decoded, I64(decoder.WEIGHTS))
             with e.loop(blocks) as block:
@@ -217,7 +228,7 @@ def emit_gemm(call: Call, arithmetic: Arithmetic) -> None:
         decode_ahead = _DecodeAhead(call, arithmetic.decoder, steps)
         decoded = decode_ahead.decoded
         weights = e.add(decoded, I64(arithmetic.decoder.WEIGHTS))
-    prefetcher = call.prefetcher(2 if decode_ahead else 1, steps)
+    prefetcher = StreamPrefetcher(call, 2 if decode_ahead else 1, steps)
     finisher = arithmetic.finisher(call, decoded)
     sums = e.buffer(PASS_ROWS * SUMS_ROW)
     next_row = e.variable(I64(0))  # to finish
@@ -232,10 +243,12 @@ def emit_gemm(call: Call, arithmetic: Arithmetic) -> None:
         tiles = Tiles(call, unit, first_row, pass_rows)
         tiles.zero()
         with e.loop(pass_steps) as line:
-            tiles.multiply(arithmetic.instruction, line, e.index(weights, line, STEP_BYTES))
+            step_weights = e.index(weights, line, STEP_BYTES)
+            tiles.multiply(arithmetic.instruction, line, step_weights, STEP_QUARTERS[:2])
+            finish_rows(e.least(e.add(e.load(next_row), rows_a_step), first_row))
+            tiles.multiply(arithmetic.instruction, line, step_weights, STEP_QUARTERS[2:])
             prefetcher.step()
             if decode_ahead:
                 decode_ahead.step()
-            finish_rows(e.least(e.add(e.load(next_row), rows_a_step), first_row))
         tiles.store(sums)
     finish_rows(call.count)

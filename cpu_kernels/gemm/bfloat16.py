@@ -86,8 +86,8 @@ class Decoder:
             low, high = map(e.fmul, reader.pairs(block, index, column), scales)
             yield e.to_bf16_line(low, high) if lanes == LANES else e.to_bf16(e.join(low, high))
 
-    def decode(self, block: Value, target: Value) -> None:
-        """Blocks must come in order."""
+    def decode(self, block: Value, target: Value, on_progress: Callable[[int], None] = lambda _: None) -> None:
+        """Blocks must come in order. `on_progress` gets the bytes written so far, before each store."""
         reader = self._reader
         lanes = reader.isa.lanes
         columns = range(PANEL // lanes)
@@ -95,6 +95,7 @@ class Decoder:
         pairs = self._pairs_of_codes if reader.form.byte_coded else self._pairs_of_fp8
         for column in columns:
             for row, pair in enumerate(pairs(block, column, [groups[column] for groups in parts])):
+                on_progress(4 * lanes * (column * BLOCK // 2 + row))
                 reader.e.write(pair, target, row * _PAIR_ROW + 4 * lanes * column)
 
 

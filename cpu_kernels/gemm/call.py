@@ -9,7 +9,7 @@ from cpu_kernels.intrinsics import record
 from cpu_kernels.isa import Isa
 from cpu_kernels.jit import helper
 from cpu_kernels.layout import Format
-from cpu_kernels.panel import PanelReader, SpreadPrefetcher
+from cpu_kernels.panel import PanelReader
 from cpu_kernels.scratch import HEADER
 
 TILE_ROWS = 16
@@ -37,19 +37,6 @@ def tile_address(tiles: int, lines: int, row: int, line: int) -> int:
     return tiles + (row // TILE_ROWS * lines + line) * TILE_BYTES + row % TILE_ROWS * CACHE_LINE
 
 
-class EvenPrefetcher:
-    """Covers `nbytes` from `start` on with a known number of requests, and no branch. Some may repeat a line."""
-
-    def __init__(self, e: Emitter, start: Value, nbytes: Value, requests: Value) -> None:
-        self._e = e
-        self._stride = e.ceil_div(nbytes, requests)
-        self._next = e.variable(start)
-
-    def request(self, count: int = 1) -> None:
-        for _ in range(count):
-            self._e.prefetch(self._e.advance(self._next, self._stride), level=2)
-
-
 class Call:
     """The arguments of `gemm(matrix, panel, panels_left, rows, count, scratch)` while its IR is written.
 
@@ -72,23 +59,17 @@ class Call:
         tile = e.index(line, e.udiv(row, I64(TILE_ROWS)), self.matrix.lines)
         return e.index(e.index(self.rows, tile, TILE_BYTES), e.urem(row, I64(TILE_ROWS)), CACHE_LINE)
 
-    def _ahead(self, distance: int) -> tuple[Value, Value]:
-        """The address and the bytes of the panel that this worker probably takes `distance` calls later."""
+    def panel_ahead(self, distance: Value) -> tuple[Value, Value]:
+        """The address and bytes of the panel that this worker probably takes `distance` calls later, or no bytes."""
         e = self.e
         panel_bytes = self.matrix.panel_bytes
         later_weights = e.read_record(HEADER, self.scratch).later_weights
-        is_in_run = e.icmp_signed(">=", self.panels_left, I64(distance))
-        in_run = e.index(self.panel, I64(distance), panel_bytes)
-        after_run = e.index(later_weights, e.sub(I64(distance - 1), self.panels_left), panel_bytes)
+        is_in_run = e.icmp_signed(">=", self.panels_left, distance)
+        in_run = e.index(self.panel, distance, panel_bytes)
+        after_run = e.index(later_weights, e.sub(e.sub(distance, I64(1)), self.panels_left), panel_bytes)
         exists = e.or_(is_in_run, e.is_set(later_weights))
         start = e.select(exists, e.select(is_in_run, in_run, after_run), self.panel)
         return start, e.select(exists, panel_bytes, I64(0))
-
-    def prefetcher(self, distance: int, steps: Value) -> SpreadPrefetcher:
-        return SpreadPrefetcher(self.e, *self._ahead(distance), steps)
-
-    def even_prefetcher(self, requests: Value) -> EvenPrefetcher:
-        return EvenPrefetcher(self.e, *self._ahead(1), requests)
 
     def leave_decoded(self, panel: Value) -> None:
         """Tell this worker's next call which panel it will find in scratch.DECODED, or with 0 that there is none."""

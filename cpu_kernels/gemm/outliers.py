@@ -7,7 +7,8 @@ from collections.abc import Iterator
 
 from cpu_kernels.dot_int8 import dot_bytes
 from cpu_kernels.emit import I32, I64, Value, Vec
-from cpu_kernels.gemm.call import TILE_BYTES, TILE_ROWS, Call, EvenPrefetcher
+from cpu_kernels.gemm.call import TILE_BYTES, TILE_ROWS, Call
+from cpu_kernels.gemm.prefetch import StreamPrefetcher
 from cpu_kernels.gemm.row_scaled import ENTRIES, IS_LISTED, OUTLIERS, Finisher
 from cpu_kernels.layout import PANEL
 from cpu_kernels.scratch import SUMS_ROW
@@ -65,7 +66,7 @@ class ChunkOutliers:
             e.write(e.read(I32, entry, 4), item, _HIGH_BYTES)
             e.write(e.trunc(e.mul(row, I64(SUMS_ROW)), I32), item, _SUMS)
 
-    def multiply(self, chunk: Value, decoded: Value, prefetcher: EvenPrefetcher) -> None:
+    def multiply(self, chunk: Value, decoded: Value, prefetcher: StreamPrefetcher) -> None:
         """Chunks must come in order."""
         e = self._call.e
         ints = Vec(I32, self._call.isa.lanes)
@@ -77,7 +78,7 @@ class ChunkOutliers:
             sums = e.add(self.high_sums, e.zext(e.read(I32, item, _SUMS), I64))
             for offset in range(0, SUMS_ROW, 4 * ints.count):
                 e.write(dot_bytes(e, e.read(ints, sums, offset), e.read(ints, quad, offset), high_bytes), sums, offset)
-            prefetcher.request()
+            prefetcher.step()
 
 
 class ChunkFinisher(Finisher):

@@ -12,7 +12,7 @@ from cpu_kernels.vectors import FLOATS
 
 FLOAT32 = 0
 BFLOAT16 = 1
-STREAMED_BFLOAT16 = 2  # past the caches; a fence must follow
+STREAMED_BFLOAT16 = 2  # past the caches. The scheduler fences before the next stage
 
 _OUTPUT, _output_at = record(
     "kind "

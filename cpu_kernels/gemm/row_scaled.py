@@ -55,13 +55,25 @@ def _largest_inputs(e: Emitter, lanes: int, source: Value, blocks: Value) -> lis
     ints = Vec(I32, lanes)
     ranking = [e.variable(ints(-1)) for _ in range(OUTLIERS + 1)]  # of each lane, from the largest down
     indices = e.variable(ints(list(range(lanes))))
-    with e.loop(e.mul(blocks, I64(BLOCK)), step=lanes) as first:
-        magnitudes = e.and_(e.read(ints, e.index(source, first, 4)), ints(0x7FFF0000))
-        keys = e.or_(magnitudes, e.advance(indices, ints(lanes)))
-        for slot in ranking:
+
+    def next_keys(address: Value, offset: int) -> Value:
+        magnitudes = e.and_(e.read(ints, address, offset), ints(0x7FFF0000))
+        return e.or_(magnitudes, e.advance(indices, ints(lanes)))
+
+    def insert(keys: Value, slots: list[Value]) -> None:
+        for slot in slots:
             held = e.load(slot)
             e.store(e.greatest(held, keys), slot)
             keys = e.least(held, keys)
+
+    # The smaller key of a pair is only among the largest with its partner, so fewer of those need to be kept.
+    smaller_ranking = [e.variable(ints(-1)) for _ in range(len(ranking) // 2)]
+    with e.loop(e.mul(blocks, I64(BLOCK)), step=2 * lanes) as first:
+        pair = [next_keys(e.index(source, first, 4), offset) for offset in (0, 4 * lanes)]
+        insert(e.greatest(*pair), ranking)
+        insert(e.least(*pair), smaller_ranking)
+    for slot in smaller_ranking:
+        insert(e.load(slot), ranking)
 
     ranks = [e.load(slot) for slot in ranking]
     largest = []
@@ -234,12 +246,13 @@ class Decoder:
         odd = e.add(self._doubled(multiply_byte_pairs(e, rounding.odd_multipliers, signed)), rounding.addends)
         return self._high_bytes.merge(even, odd)
 
-    def decode(self, block: Value, target: Value) -> None:
-        """Blocks must come in order."""
+    def decode(self, block: Value, target: Value, on_progress: Callable[[int], None] = lambda _: None) -> None:
+        """Blocks must come in order. `on_progress` gets the bytes written so far, before each column."""
         e = self._e
         form = self._reader.form
         parts = self._reader.next_groups(self._columns)
         for column in self._columns:
+            on_progress(column * self.BLOCK_BYTES // len(self._columns))
             roundings = [self._rounding(groups[column], self._inverses[column]) for groups in parts]
             for quad, codes in enumerate(self._reader.byte_codes(block, column)):
                 rounding = roundings[form.quads[quad][0] * form.parts // BLOCK]

@@ -10,6 +10,7 @@ from cpu_kernels.emit import CACHE_LINE, F32, I8, I32, I64, Emitter, Value, Vec
 from cpu_kernels.gemm import amx
 from cpu_kernels.gemm.call import Call
 from cpu_kernels.gemm.output import Epilogue, RowSums, read_sums, write_sums
+from cpu_kernels.gemm.prefetch import StreamPrefetcher
 from cpu_kernels.layout import BLOCK, PANEL, Format, ceil_div
 from cpu_kernels.panel import PanelReader
 from cpu_kernels.scratch import DECODED, SUMS_ROW
@@ -73,7 +74,7 @@ class _Loop:
         self._span_sums = e.buffer(_CHUNK_SPANS * _PASS_BYTES)
         self._totals = e.add(call.scratch, I64(DECODED))
         steps = e.index(call.matrix.blocks, e.ceil_div(call.count, amx.PASS_ROWS), self._spans)
-        self._prefetcher = call.prefetcher(1, steps)
+        self._prefetcher = StreamPrefetcher(call, 1, steps)
 
     def _decode_chunk(self, first_span: Value) -> None:
         """Spans past the end get scales of zero."""

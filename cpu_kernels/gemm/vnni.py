@@ -49,7 +49,7 @@ def emit_gemm(call: Call) -> None:
     most_rows = 8 if call.isa.lanes == 16 else 6  # with 32 vector registers, and with 16
     strip_bytes = _STRIP_VECTORS * 4 * call.isa.lanes
     passes = e.mul(e.ceil_div(call.count, most_rows), I64(QUAD_ROW // strip_bytes))
-    prefetcher = call.prefetcher(1, e.index(blocks, passes, e.ceil_div(blocks, 2)))
+    prefetcher = SpreadPrefetcher(e, *call.panel_ahead(I64(1)), e.index(blocks, passes, e.ceil_div(blocks, 2)))
 
     decoded = e.add(call.scratch, I64(DECODED))
     decoder = Decoder(call.reader(call.panel), blocks, decoded)
