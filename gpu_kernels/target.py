@@ -22,6 +22,11 @@ class Target(NamedTuple):
     wgmma: bool = False  # Hopper's matmul, for which Triton lets each thread decode the weights that it multiplies
 
 
+def _is_wgmma_disabled() -> bool:
+    """Triton's compiler reads this switch in C++, with these spellings, and has no Python knob for it."""
+    return os.environ.get("DISABLE_MMA_V3", "").lower() in ("1", "on", "true")
+
+
 @functools.cache
 def target(device: torch.device) -> Target:
     if device.type != "cuda":
@@ -34,7 +39,7 @@ def target(device: torch.device) -> Target:
         shared_bytes=properties.shared_memory_per_block_optin,
         chained=capability >= (9, 0),
         fp8=capability >= (8, 9),
-        wgmma=properties.major == 9 and not os.environ.get("DISABLE_MMA_V3"),  # Triton's switch
+        wgmma=properties.major == 9 and not _is_wgmma_disabled(),
     )
 
 
