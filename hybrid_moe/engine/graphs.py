@@ -149,6 +149,7 @@ class PassGraphs:
 
         self._ready: dict[_Shape, _Pass] = {}  # least recently used first
         self._graphs: list[tuple[torch.cuda.CUDAGraph, _Pass]] = []  # a graph holds addresses, and the pass tensors
+        self._compiled: set[_Shape] = set()  # they have run, so a capture will meet no compiler
 
     def pads(self, chunks: Sequence[SequenceChunk]) -> bool:
         """Whether these chunks fit one of the padded sizes."""
@@ -192,7 +193,7 @@ class PassGraphs:
             return self._ready[shape]()
         if self._pool.caller_works and self._decoder.backend.replayable:
             return self._record_job(shape)
-        return self._capture_graph(shape)
+        return self._run_new_shape(shape)
 
     def _pad_spans(self, layout: PassLayout, rows: int) -> None:
         """To the most that so many rows can have, with spans that change nothing."""
@@ -318,27 +319,41 @@ class PassGraphs:
         self._ready[shape] = replay
         return replay()
 
-    def _capture_graph(self, shape: _Shape) -> PassOutputs:
-        """Run the first pass of a shape, and keep it for replay."""
+    def _run_new_shape(self, shape: _Shape) -> PassOutputs:
+        """Run a pass that has no graph yet. A step gets one at once, since it will repeat.
+
+        A prompt gets one when its shape comes again: many never do, and capturing all at start-up takes a second.
+        """
         eager_pass = self._eager_pass(shape)
-        outputs = eager_pass()  # compiles, which a capture must not
         if not self._cuda_graphs:
             self._ready[shape] = eager_pass
-            return outputs
-        self._decoder.backend.wait()
+            return eager_pass()
+        if shape in self._compiled:
+            self._ready[shape] = self._capture(eager_pass)
+            self._pool.wake()  # a capture outlasts the workers' spinning
+            return self._ready[shape]()
+
+        outputs = eager_pass()  # compiles, which a capture must not
+        self._compiled.add(shape)
+        if shape.kind != "prompt":
+            self._decoder.backend.wait()
+            self._ready[shape] = self._capture(eager_pass)
+        return outputs
+
+    def _capture(self, eager_pass: _Pass) -> _Pass:
+        """Runs nothing. The result replays the pass."""
         last_picks = self._decoder.backend.last_picks
-        eager_picks = last_picks.copy()
+        earlier_picks = last_picks.copy()
         shared_memory = self._graphs[0][0].pool() if self._graphs else None
         with capturing(shared_memory) as graph:
-            eager_pass()
+            outputs = eager_pass()
         replayed_picks = last_picks.copy()  # the tensors that each replay fills
-        last_picks.update(eager_picks)
+        last_picks.update(earlier_picks)
+        self._graphs.append((graph, eager_pass))
 
         def replay() -> PassOutputs:
             graph.replay()
             last_picks.update(replayed_picks)
             return outputs
 
-        self._graphs.append((graph, eager_pass))
-        self._ready[shape] = replay
-        return outputs
+        return replay

@@ -1,4 +1,4 @@
-"""Passes made at start-up, so that no request waits for a compiler or for the capture of a common graph.
+"""Passes made at start-up, so that no request waits for a compiler or for the graph of a common decode step.
 
 A GPU kernel is compiled for each size of tile, which follows the number of tokens in a pass, and for each multiple of
 16 or not among its integer arguments.

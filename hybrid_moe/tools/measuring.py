@@ -13,6 +13,7 @@ from cpu_kernels.bandwidth import read_bandwidth
 from cpu_kernels.memory import allocate
 from hybrid_moe.backends.batch import Batch
 from hybrid_moe.engine.decoder_runner import DecoderRunner
+from hybrid_moe.engine.graphs import PADDED_ROWS
 from hybrid_moe.engine.request import Request
 from hybrid_moe.engine.runner import Runner
 from hybrid_moe.engine.sampling import Logits, Sampler
@@ -96,16 +97,22 @@ def _random_prompt(runner: Runner, tokens: int) -> list[int]:
     return np.random.default_rng(tokens).integers(runner.spec.vocabulary, size=tokens).tolist()
 
 
+def untimed_passes(runner: Runner, tokens: int) -> int:
+    """The first pass of a prompt compiles. On a GPU, a short one's second captures its graph."""
+    return 2 if runner.device.type == "cuda" and tokens <= max(PADDED_ROWS) else 1
+
+
 def time_prefill(runner: Runner, tokens: int, repeats: int = 3) -> float:
-    """The median seconds for a prompt of random tokens, after one pass that compiles."""
+    """The median seconds for a prompt of random tokens, after the passes that compile and capture."""
     prompt = _random_prompt(runner, tokens)
+    untimed = untimed_passes(runner, tokens)
     seconds = []
-    for _ in range(1 + repeats):
+    for _ in range(untimed + repeats):
         scheduler = Scheduler(runner)
         start = time.perf_counter()
         scheduler.complete([Request(list(prompt), 1)])
         seconds.append(time.perf_counter() - start)
-    return float(np.median(seconds[1:]))
+    return float(np.median(seconds[untimed:]))
 
 
 def time_decode(runner: Runner, context: int, tokens: int, forced: ForcedRouting | None) -> Decode:

@@ -1,3 +1,5 @@
+from concurrent.futures import ThreadPoolExecutor
+
 import pytest
 import torch
 
@@ -26,4 +28,24 @@ def test_padded_prompts_give_the_same_logits_and_pick_no_more_experts(tmp_path, 
         computed = sum(end - request.reused for end, (request, _) in zip(ends, runs, strict=True))
         if not GPU or computed <= 4:  # from 8 rows on, the GPU fetches some of the experts
             assert runner.layer_experts[1].cpu.picks.sum() == 8 * computed
-    assert {2, 4, 16, 32} <= {shape.rows for shape in runner.graphs._ready}
+    assert {2, 16, 32} <= {shape.rows for shape in runner.graphs._ready if shape.kind == "prompt"}
+
+
+@pytest.mark.skipif(not GPU, reason="needs a CUDA GPU")
+@pytest.mark.parametrize("kind", KINDS)
+def test_a_prompt_is_captured_when_its_shape_comes_again_on_any_thread(tmp_path, kind):
+    reference = write_kind(tmp_path, kind)
+    scheduler = start(tmp_path, num_gpu_experts=2)
+    scheduler.runner.capture()  # forgets the shapes of the warm-up
+    ids = torch.randint(3, 128, (3, 30), generator=torch.Generator().manual_seed(1))
+    captured = []
+    with ThreadPoolExecutor(1) as thread:
+        for index, (prompt, expected) in enumerate(zip(ids, reference(ids).logits, strict=True)):
+            request, rows = scripted(prompt, len(prompt))
+            if index:
+                thread.submit(scheduler.complete, [request]).result()
+            else:
+                scheduler.complete([request])
+            assert worst_error(rows, expected[-1:]) < 0.05
+            captured.append([shape.rows for shape in scheduler.runner.graphs._ready if shape.kind == "prompt"])
+    assert captured == [[], [32], [32]]
