@@ -22,8 +22,10 @@ from hybrid_moe.tools.shapes import SHAPES, synthetic_config
 REPEATS = 5
 
 
-def time_turns(runner: DecoderRunner, cached: int, lengths: list[int]) -> dict[int, float]:
-    """The median seconds for each length."""
+def time_turns(
+    runner: DecoderRunner, forced: measuring.ForcedRouting, cached: int, lengths: list[int]
+) -> dict[int, float]:
+    """The median seconds for each length. Each turn has new picks, or the expert cache would learn them."""
     rng = np.random.default_rng(0)
     scheduler = Scheduler(runner)
     history = rng.integers(runner.spec.vocabulary, size=cached).tolist()
@@ -31,13 +33,14 @@ def time_turns(runner: DecoderRunner, cached: int, lengths: list[int]) -> dict[i
     medians = {}
     for length in lengths:
         seconds = []
-        for _ in range(1 + REPEATS):
+        for _ in range(measuring.untimed_passes(runner, length) + REPEATS):
+            forced.apply(forced.draw(length))
             request = Request(history + rng.integers(runner.spec.vocabulary, size=length).tolist(), 1)
             start = time.perf_counter()
             scheduler.complete([request])
             seconds.append(time.perf_counter() - start)
             assert (request.reused or 0) >= cached, f"only {request.reused} tokens were reused"
-        medians[length] = statistics.median(seconds[1:])
+        medians[length] = statistics.median(seconds[-REPEATS:])
     return medians
 
 
@@ -53,7 +56,7 @@ def main() -> None:
     config = read_config(gpu_memory=arguments.gpu_memory, cpu_threads=arguments.threads, cpu_isa=arguments.isa)
     runner = open_synthetic(config, synthetic_config(arguments.shape, "int4", 32))
     forced = measuring.ForcedRouting(runner)
-    for length, seconds in time_turns(runner, arguments.cached, arguments.lengths).items():
+    for length, seconds in time_turns(runner, forced, arguments.cached, arguments.lengths).items():
         print(f"A turn of {length} tokens: {1e3 * seconds:.1f} ms")
     print(f"A decode step: {1e3 * measuring.time_decode(runner, arguments.cached, 64, forced).seconds:.1f} ms")
     print(f"A plain read of RAM: {measuring.plain_read(runner) / 1e9:.0f} GB/s")
