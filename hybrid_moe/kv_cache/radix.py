@@ -59,8 +59,10 @@ class RadixCache(KVAllocator):
         node = self._roots[adapter]
         while node.children:
             wanted = tokens[len(full) * PAGE : (len(full) + 1) * PAGE]
-            # Among equals, the one with the fewest tokens: it may be extended in place.
-            node = max(node.children, key=lambda child: (common_length(child.tokens, wanted), -len(child.tokens)))
+            if len(node.children) == 1:  # as most are, and a long history has thousands
+                node = node.children[0]
+            else:  # among equals, the one with the fewest tokens: it may be extended in place
+                node = max(node.children, key=lambda child: (common_length(child.tokens, wanted), -len(child.tokens)))
             length = common_length(node.tokens, wanted)
             if length < PAGE:
                 return Match(full, node, length)
