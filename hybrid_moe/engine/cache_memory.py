@@ -49,6 +49,15 @@ class _Rows:
             self._on_host[index] = torch.from_numpy(memory)
         return self._on_host[index]
 
+    def copy(self, source: int, target: int) -> None:
+        sources = [layer[source] for layer in self.layers]
+        targets = [layer[target] for layer in self.layers]
+        if self._on_gpu:  # in one launch, since a turn waits for it
+            torch._foreach_copy_(targets, sources)
+            return
+        for source_row, target_row in zip(sources, targets, strict=True):
+            _copy(source_row, target_row)
+
     def swap_out(self, source: int, host_target: int) -> None:
         host_row = self._host_row(host_target)
         rows = [layer[source] for layer in self.layers]
@@ -80,8 +89,7 @@ class DecoderMemory:
 
     def copy(self, kind: MemoryKind, source: int, target: int) -> None:
         self._announce("copy", [kind, source, target])
-        for layer in self._rows[kind].layers:
-            _copy(layer[source], layer[target])
+        self._rows[kind].copy(source, target)
 
     def swap_out(self, kind: MemoryKind, source: int, host_target: int) -> None:
         self._announce("swap_out", [kind, source, host_target])
