@@ -20,7 +20,8 @@ from tests.models.test_lora import write_adapter
 from tests.models.test_recent_families import build
 
 ROOT, GPU = Path(__file__).parents[2], torch.cuda.is_available()
-EXACT = {"moe_backend": "torch", "device": "cpu", "num_gpu_experts": "all"}
+# AMX rounds inputs to bfloat16, where a last bit that differs between two orders of summing may become the eighth.
+EXACT = {"moe_backend": "torch", "device": "cpu", "cpu_isa": "portable", "num_gpu_experts": "all"}
 # Each rank loads every case in turn, and prints how far it is from one process.
 SCRIPT = """
 import json, os, sys, torch, hybrid_moe
