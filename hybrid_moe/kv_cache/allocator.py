@@ -85,6 +85,6 @@ class KVAllocator(abc.ABC):
 def common_length(first: list[int], second: list[int]) -> int:
     """Of the prefix that two sequences share."""
     shorter = min(len(first), len(second))
-    if first == second or first[:shorter] == second[:shorter]:  # the first test copies nothing
+    if first[:shorter] == second[:shorter]:
         return shorter
     return next(index for index in range(shorter) if first[index] != second[index])
