@@ -28,10 +28,11 @@ def test_padded_prompts_give_the_same_logits_and_pick_no_more_experts(tmp_path, 
         computed = sum(end - request.reused for end, (request, _) in zip(ends, runs, strict=True))
         if not GPU or computed <= 4:  # from 8 rows on, the GPU fetches some of the experts
             assert runner.layer_experts[1].cpu.picks.sum() == 8 * computed
-    assert {2, 16, 32} <= {shape.rows for shape in runner.graphs._ready if shape.kind == "prompt"}
+    three_tokens = 3 if GPU else 4  # rows, since only the GPU's sizes include 3
+    assert {2, three_tokens, 16, 32} <= {shape.rows for shape in runner.graphs._ready if shape.kind == "prompt"}
 
 
-@pytest.mark.skipif(not GPU, reason="needs a CUDA GPU")
+@pytest.mark.gpu
 @pytest.mark.parametrize("kind", KINDS)
 def test_a_prompt_is_captured_when_its_shape_comes_again_on_any_thread(tmp_path, kind):
     reference = write_kind(tmp_path, kind)
