@@ -61,3 +61,13 @@ def test_the_map_counts_the_picks_of_each_step(serve):
     (traced,) = trace(server.session.runner, ids)
     expected = np.stack([np.bincount(layer.ravel(), minlength=EXPERTS) for layer in traced[7:].swapaxes(0, 1)])
     assert np.abs(counted - expected).sum() <= 2  # one near tie may round the other way in a prompt
+
+
+def test_accepted_drafts_count_as_tokens(serve):
+    server = serve(device="cpu", moe_backend="torch", speculation="lookup")
+    server.script = "word " * 20
+    snapshot(server)
+    server.send("/v1/completions", {"prompt": "Another", "max_tokens": 60})
+    totals = snapshot(server)["totals"]
+    assert totals["tokens"] == 59  # the first came from the prompt's pass
+    assert 0 < totals["accepted"] <= totals["drafted"]

@@ -136,6 +136,7 @@ def test_escape_stops_the_engine_and_the_live_view_follows_it(local, visit, monk
         step()
 
     monkeypatch.setattr(scheduler, "step", slow_step)
+    monkeypatch.setattr(scheduler, "speculator", None)  # with drafts, a step would give several tokens
     page = visit(local)
     expect(page.locator("#map-shape")).to_contain_text("2 layers (down) of 6 experts")
     resting_map = page.locator("#map").screenshot()
